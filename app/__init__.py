@@ -1,0 +1,1 @@
+"""Embank trains recommendation models whose embedding tables are larger than memory."""

@@ -1,0 +1,5 @@
+"""`python -m app` is the `embank` command."""
+
+from app.cli import main
+
+main()

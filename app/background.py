@@ -1,0 +1,51 @@
+"""An iterator that runs on its own thread, a bounded distance ahead of its reader."""
+
+import queue
+import threading
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class ClosedError(Exception):
+    """The other side has stopped, so this wait would never end."""
+
+
+class Background(Iterator[T]):
+    """While the reader works on item `n`, the thread may make items up to `n + ahead`.
+
+    An error reaches the reader in its turn, after every item that came before it.
+    """
+
+    def __init__(self, items: Iterable[T], ahead: int, name: str) -> None:
+        self._permits = threading.Semaphore(ahead)
+        self._ready: queue.SimpleQueue[tuple[T] | BaseException] = queue.SimpleQueue()
+        self._closed = False
+        # A daemon, because it may be in a collective with a rank that has failed.
+        self._thread = threading.Thread(target=self._produce, args=(iter(items),), name=name, daemon=True)
+        self._thread.start()
+
+    def _produce(self, items: Iterator[T]) -> None:
+        try:
+            while self._permits.acquire() and not self._closed:
+                self._ready.put((next(items),))
+        except BaseException as ending:  # StopIteration too.
+            self._ready.put(ending)
+
+    def __next__(self) -> T:
+        self._permits.release()
+        result = self._ready.get()
+        if isinstance(result, BaseException):
+            self._ready.put(result)
+            raise result
+        return result[0]
+
+    def close(self) -> None:
+        """Stops the thread once its current item is made, and wakes the reader."""
+        self._closed = True
+        self._permits.release()
+        self._ready.put(ClosedError())
+
+    def join(self, timeout: float | None = None) -> None:
+        self._thread.join(timeout)

@@ -1,0 +1,106 @@
+"""The collectives that ranks use, over gloo. With one rank they cost nothing."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class World:
+    """This rank's place among the others, and where to meet them."""
+
+    rank: int = 0
+    size: int = 1
+    store: dist.Store | None = None
+    address: str = "127.0.0.1"
+    timeout_seconds: float = 1800
+    ranks_on_host: int = 1
+
+
+class Channel:
+    """One process group. Each thread that issues collectives needs its own, so that they keep their order."""
+
+    def __init__(self, world: World, name: str) -> None:
+        self.rank, self.size = world.rank, world.size
+        if self.size == 1:
+            return
+        assert world.store is not None
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._timeout = timedelta(seconds=world.timeout_seconds)
+        # Left alone, gloo listens wherever the host's name resolves, which peers often cannot reach.
+        if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
+            options._devices = [gloo.create_device(interface=interface.split(",")[0])]
+        else:
+            options._devices = [gloo.create_device(hostname=world.address)]
+        store = dist.PrefixStore(name, world.store)
+        self._group = gloo(store, self.rank, self.size, options)
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Adds the tensor up over all ranks, in place."""
+        if self.size > 1:
+            self._group.allreduce([tensor]).wait()
+        return tensor
+
+    def copy_from_first(self, tensor: torch.Tensor) -> None:
+        """Gives every rank the first rank's values, in place."""
+        if self.size > 1:
+            staged = tensor.detach().contiguous()
+            self._group.broadcast([staged]).wait()
+            tensor.detach().copy_(staged)
+
+    def swap(self, outgoing: Sequence[torch.Tensor], incoming_sizes: Sequence[int]) -> list[torch.Tensor]:
+        """An all-to-all of tensors whose element counts the receivers know. They arrive flat."""
+        own = outgoing[self.rank].reshape(-1)
+        if self.size == 1:
+            return [own]
+        parts = [own[:0] if rank == self.rank else part.reshape(-1) for rank, part in enumerate(outgoing)]
+        sizes = [0 if rank == self.rank else size for rank, size in enumerate(incoming_sizes)]
+        inbox = torch.empty(sum(sizes), dtype=own.dtype)
+        outbox = parts[1 - self.rank] if self.size == 2 else torch.cat(parts)
+        self._group.alltoall_base(inbox, outbox.cpu(), sizes, [len(part) for part in parts]).wait()
+        received = list(inbox.to(own.device).split(sizes))
+        received[self.rank] = own
+        return received
+
+    def swap_arrays(self, outgoing: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
+        """An all-to-all of arrays of any size. Every list has the same dtypes. They arrive flat."""
+        own = [array.reshape(-1) for array in outgoing[self.rank]]
+        if self.size == 1:
+            return [own]
+        sizes = [torch.tensor([array.nbytes for array in arrays]) for arrays in outgoing]
+        incoming = [part.tolist() for part in self.swap(sizes, [len(own)] * self.size)]
+        packed = [_pack(() if rank == self.rank else arrays) for rank, arrays in enumerate(outgoing)]
+        messages = self.swap(packed, [sum(map(_padded, part)) for part in incoming])
+        return [
+            own if rank == self.rank else _unpack(message.numpy(), incoming[rank], own)
+            for rank, message in enumerate(messages)
+        ]
+
+
+def _padded(size: int) -> int:
+    """Each array starts on a multiple of 8 bytes, so that it can be viewed where it lands."""
+    return -(-size // 8) * 8
+
+
+def _pack(arrays: Sequence[np.ndarray]) -> torch.Tensor:
+    message = np.zeros(sum(_padded(array.nbytes) for array in arrays), np.uint8)
+    at = 0
+    for array in arrays:
+        message[at : at + array.nbytes].view(array.dtype)[:] = array.reshape(-1)
+        at += _padded(array.nbytes)
+    return torch.from_numpy(message)
+
+
+def _unpack(message: np.ndarray, sizes: Sequence[int], like: Sequence[np.ndarray]) -> list[np.ndarray]:
+    arrays, at = [], 0
+    for size, model in zip(sizes, like, strict=True):
+        arrays.append(message[at : at + size].view(model.dtype))
+        at += _padded(size)
+    return arrays

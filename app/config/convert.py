@@ -1,0 +1,142 @@
+"""Turns plain YAML values into the schema's types, or says which key is wrong."""
+
+import dataclasses
+import difflib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from app.config.fields import Limits, Location, Size
+from app.config.schema import NOT_BUILT, Config
+from app.errors import InputError
+from app.sizes import parse_size
+
+_NOUNS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    Size: "a size such as 64MiB",
+    Location: "a path",
+    NoneType: "null",
+    Any: "any value",
+}
+
+
+class _MismatchError(Exception):
+    """The value is not of this type; another member of a union may still take it."""
+
+
+def describe(kind: Any) -> str:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Literal:
+        return " or ".join(map(str, arguments))
+    if origin in (Union, UnionType):
+        return " or ".join(map(describe, arguments))
+    if origin is list:
+        return f"{describe(arguments[0])}, or a list"
+    if origin is dict:
+        return f"a mapping from names to {describe(arguments[1])}"
+    return _NOUNS.get(kind, "a section of keys")
+
+
+def settings(kind: Any = Config, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field]]:
+    """Every leaf of the schema with its dotted key; `*` stands for a table's name."""
+    for field in dataclasses.fields(kind):
+        if "doc" in field.metadata:
+            yield prefix + field.name, field
+        elif get_origin(field.type) is dict:
+            yield from settings(get_args(field.type)[1], f"{prefix}{field.name}.*.")
+        else:
+            yield from settings(field.type, f"{prefix}{field.name}.")
+
+
+def convert(kind: Any, value: Any, key: tuple[str, ...] = ()) -> Any:
+    try:
+        return _convert(kind, value, key)
+    except _MismatchError:
+        shown = "null" if value is None else f"{value!r:.80}"
+        raise InputError(f"{'.'.join(key) or 'The config'} is {shown}. It must be {describe(kind)}.") from None
+
+
+def _convert(kind: Any, value: Any, key: tuple[str, ...]) -> Any:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return value
+    if origin in (Union, UnionType):
+        for member in arguments:
+            try:
+                return _convert(member, value, key)
+            except _MismatchError:
+                continue
+    elif origin is Literal:
+        if any(type(value) is type(choice) and value == choice for choice in arguments):
+            return value
+    elif origin is list:
+        items = value if isinstance(value, list) else [] if value is None else [value]
+        return [convert(arguments[0], item, key) for item in items]
+    elif origin is dict or dataclasses.is_dataclass(kind):
+        mapping = {} if value is None else value
+        if isinstance(mapping, dict) and origin is dict:
+            return {name: convert(arguments[1], item, (*key, name)) for name, item in mapping.items()}
+        if isinstance(mapping, dict):
+            return _section(kind, mapping, key)
+    else:
+        return _scalar(kind, value, key)
+    raise _MismatchError
+
+
+def _scalar(kind: Any, value: Any, key: tuple[str, ...]) -> Any:
+    number = type(value) in (int, float) and abs(value) <= sys.float_info.max
+    if kind in (int, Size) and number and value == int(value):
+        return int(value)
+    if kind is float and number:
+        return float(value)
+    if kind is Size and isinstance(value, str) and (size := parse_size(value)) is not None:
+        return size
+    if kind in (bool, NoneType) and type(value) is kind:
+        return value
+    if kind is bool and isinstance(value, str) and value.lower() in ("yes", "on", "no", "off"):
+        return value.lower() in ("yes", "on")
+    if kind in (str, Location) and type(value) in (str, int) and value != "" and "\0" not in str(value):
+        return str(value) if kind is str else _location(str(value), key)
+    raise _MismatchError
+
+
+def _location(path: str, key: tuple[str, ...]) -> str:
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", path):
+        raise InputError(f"{'.'.join(key)} is a URI, which is not supported yet. Use a local path.")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _section(kind: Any, mapping: dict[str, Any], key: tuple[str, ...]) -> Any:
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    for name in mapping:
+        if name not in fields:
+            raise _unknown((*key, name), list(fields))
+    values = {}
+    for name, field in fields.items():
+        dotted = ".".join((*key, name))
+        if name in mapping:
+            values[name] = value = convert(field.type, mapping[name], (*key, name))
+            limits = field.metadata.get("limits", Limits())
+            if type(value) in (int, float) and not limits.allow(value):
+                raise InputError(f"{dotted} is {value}. It must be {limits}.")
+        elif field.default is field.default_factory is dataclasses.MISSING:
+            raise InputError(f"{dotted} is missing, and it is required. {field.metadata.get('doc', '')}".strip())
+    return kind(**values)
+
+
+def _unknown(key: tuple[str, ...], siblings: list[str]) -> InputError:
+    *section, name = key
+    dotted, in_table = ".".join(key), len(key) == 3 and key[0] == "tables"
+    if (f"tables.*.{name}" if in_table else dotted) in NOT_BUILT:
+        return InputError(f"{dotted} is not supported yet. Remove it.")
+    # The nearest key of this section, unless the very name belongs to another one.
+    elsewhere = [known.replace("*", "NAME") for known, _ in settings() if known.endswith(f".{name}")]
+    close = difflib.get_close_matches(name.lower(), siblings, n=1, cutoff=0.8 if elsewhere else 0)
+    nearest = ".".join([*section, close[0]]) if close else " or ".join(elsewhere)
+    return InputError(f"Unknown key {dotted}. Did you mean {nearest}? Known here: {', '.join(siblings)}.")

@@ -1,0 +1,39 @@
+"""Config fields that carry their own documentation and limits."""
+
+from dataclasses import MISSING, dataclass, field
+from typing import Any, NewType
+
+Size = NewType("Size", int)
+"""Bytes, written as a number or with a unit."""
+
+Location = NewType("Location", str)
+"""A local path. Loading makes it absolute, because workers do not start in the driver's directory."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Bounds on a number, or on each number of a list."""
+
+    least: float | None = None
+    above: float | None = None
+    most: float | None = None
+    below: float | None = None
+
+    def allow(self, number: float) -> bool:
+        return (
+            (self.least is None or number >= self.least)
+            and (self.above is None or number > self.above)
+            and (self.most is None or number <= self.most)
+            and (self.below is None or number < self.below)
+        )
+
+    def __str__(self) -> str:
+        bounds = {"at least": self.least, "above": self.above, "at most": self.most, "below": self.below}
+        return " and ".join(f"{words} {bound:,}" for words, bound in bounds.items() if bound is not None)
+
+
+def setting(doc: str, default: Any = MISSING, **limits: float) -> Any:
+    metadata = {"doc": doc, "limits": Limits(**limits)}
+    if isinstance(default, list | dict):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)

@@ -1,0 +1,55 @@
+"""Reads a config file and applies the command line's overrides."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from app.config.convert import convert
+from app.config.fields import Location
+from app.config.schema import Config
+from app.config.yaml_text import parse_yaml
+from app.errors import InputError
+from app.sizes import format_size
+
+MAX_CONFIG_BYTES = 2**20
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
+    if len(text) > MAX_CONFIG_BYTES:
+        raise InputError(f"{path} is over {format_size(MAX_CONFIG_BYTES)}. Give a YAML config, not data.")
+    tree = parse_yaml(text, str(path))
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} is not a config. It needs the keys data.train, data.label and tables.")
+    try:
+        return build_config(tree, overrides, name=path.stem)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def build_config(tree: dict[str, Any], overrides: Sequence[str] = (), name: str = "run") -> Config:
+    for override in overrides:
+        dotted, equals, text = override.partition("=")
+        if not equals or not dotted:
+            raise InputError(f"The override {override!r} must read key=value, as in train.epochs=2.")
+        tree = _with_value(tree, dotted.split("."), parse_yaml(text, f"The override {override!r}"), dotted)
+    config: Config = convert(Config, tree)
+    if config.run.dir is None:
+        run = dataclasses.replace(config.run, dir=Location(os.path.abspath(os.path.join("runs", name))))
+        config = dataclasses.replace(config, run=run)
+    return config
+
+
+def _with_value(tree: Any, key: list[str], value: Any, dotted: str) -> Any:
+    if not key:
+        return value
+    if not isinstance(tree, dict | None):
+        raise InputError(f"Cannot set {dotted}: what holds {key[0]!r} is {tree!r:.80}, which has no keys.")
+    tree = tree or {}
+    return {**tree, key[0]: _with_value(tree.get(key[0]), key[1:], value, dotted)}

@@ -1,0 +1,231 @@
+"""Every config key, with its meaning, its default and the rules between keys."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from app.config.fields import Location, Size, setting
+from app.errors import InputError, suggest
+
+MAX_TABLES = 4096
+
+RowOptimizer = Literal["rowwise_adagrad", "sgd", "partial_rowwise_adam"]
+
+NOT_BUILT = {
+    "run.warm_start",
+    "data.list_separator",
+    "data.sample_weight",
+    "data.group",
+    "tables.*.admit_after",
+    "tables.*.expire_after_steps",
+    "tables.*.optimizer",
+    "tables.*.lr",
+    "tables.*.dtype",
+    "checkpoint",
+}
+"""Keys that are reserved. They are refused as such, not mistaken for typing errors."""
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    dir: Location | None = setting("The run's folder. Default: `runs/NAME`, after the config file.", None)
+    seed: int = setting("Decides the shuffle, the first weights and dropout.", 0, least=0, below=2**63)
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train: list[Location] = setting("Parquet files, folders or globs.")
+    label: str = setting("The column to predict: 0 or 1, or a boolean.")
+    eval: list[Location] = setting("Data to score when training ends.", [])
+    dense: list[str] = setting("Numeric columns, passed to the model as they are. A null is 0.", [])
+    transforms: dict[str, Literal["log1p"]] = setting(
+        "A transform per dense column. `log1p` keeps the sign: `sign(x) log(1 + abs(x))`.", {}
+    )
+    shuffle: bool = setting("False reads files in name order and rows in file order.", True)
+    window: int = setting(
+        "Samples that are decoded, and shuffled, together. It bounds the reader's memory.", 131_072, least=1
+    )
+    shuffle_streams: int = setting("Row groups that a shuffled window draws on at once.", 16, least=1, most=1024)
+
+    def __post_init__(self) -> None:
+        if not self.train:
+            raise InputError("data.train is empty. Give it a Parquet file, a folder or a glob.")
+        _refuse_repeats("data.dense", self.dense)
+        _refuse_strangers("data.transforms", self.transforms, "data.dense", self.dense)
+
+
+@dataclass(frozen=True)
+class TableConfig:
+    dim: int = setting("The width of a row.", least=1, most=4096)
+    features: list[str] = setting("Id columns: integers or strings, one or a list, nulls allowed.")
+    weights: dict[str, str] = setting("For a feature, the column that holds a weight for each id.", {})
+    pooling: Literal["sum", "mean"] = setting("Mean divides by the bag's length or total weight.", "sum")
+    sharding: Literal["auto", "table_wise", "row_wise"] = setting(
+        "Whole on one shard, or split over all of them by id.", "auto"
+    )
+    rows: int | None = setting(
+        "Ids run from 0 to `rows - 1`. Without it, any id gets its own row.", None, least=1, below=2**63
+    )
+    init_from: Location | None = setting("Pretrained rows: Parquet with columns `id` and `embedding`.", None)
+    frozen: bool = setting("Keep the rows of `init_from` as they are. Other ids give zeros.", False)
+
+
+@dataclass(frozen=True)
+class EmbeddingConfig:
+    optimizer: RowOptimizer = setting("How rows are updated.", "rowwise_adagrad")
+    lr: float = setting("The rows' learning rate.", 0.05, least=0)
+    eps: float = setting("Added to the denominator of Adagrad and Adam.", 1e-8, least=1e-30)
+    beta1: float = setting("Adam's decay of the mean gradient.", 0.9, least=0, below=1)
+    beta2: float = setting("Adam's decay of the mean squared gradient.", 0.999, least=0, below=1)
+    init_scale: float = setting("Rows start uniform within plus or minus this.", 0.05, least=0)
+    dtype: Literal["float32"] = setting("How rows are stored.", "float32")
+    offload_optimizer_state: bool = setting(
+        "True stores the state in the row. False keeps all of it in memory, on top of the cache.", True
+    )
+
+
+@dataclass(frozen=True)
+class StorageConfig:
+    dir: Location | None = setting("Scratch on each node's SSD. Default: `run.dir`.", None)
+    cache_size: Size | None = setting(
+        "Rows in memory, per shard. Default: a third of the device's free memory, shared among its workers.",
+        None,
+        least=1,
+    )
+    bulk_init_chunk_size: Size = setting(
+        "0 makes a row on first use. A size writes tables with `rows` out first, this much at a time.",
+        0,
+        least=0,
+    )
+    lookahead: int = setting("Steps whose rows are prefetched while one trains.", 4, least=0, most=1000)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str = setting("`dlrm`, or `my_module:MyModel` from the working directory.", "dlrm")
+    options: dict[str, Any] = setting("Keyword arguments for the model.", {})
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    batch_size: int = setting("Samples per step, over all workers.", 2048, least=1)
+    accumulation_steps: int = setting("Micro-batches per worker per step.", 1, least=1, most=65_536)
+    epochs: int = setting("Passes over the data.", 1, least=1)
+    max_steps: int | None = setting("Stop after this many steps, if the epochs last longer.", None, least=1)
+    optimizer: Literal["adam", "adamw", "adagrad", "sgd"] = setting(
+        "The dense model's optimizer, with PyTorch's defaults.", "adam"
+    )
+    lr: float = setting("The dense model's learning rate.", 0.001, least=0)
+    clip_norm: float | None = setting("One limit on the norm of dense and row gradients.", None, above=0)
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    workers: int = setting("Ray Train workers. Each hosts a shard.", 1, least=1, most=1024)
+    shard_actors: Literal[0] = setting("Shards in actors of their own.", 0)
+    device: Literal["auto", "cpu", "cuda"] = setting(
+        "`auto` takes `cuda` when the cluster has a GPU for every worker.", "auto"
+    )
+    cpus_per_worker: float | Literal["auto"] = setting(
+        "A whole number, or a fraction below 1. `auto` shares out the cluster's CPUs.", "auto", least=0.01
+    )
+    timeout_seconds: float = setting("How long a worker waits for the others.", 1800, above=0, most=10**6)
+
+    def __post_init__(self) -> None:
+        cpus = self.cpus_per_worker
+        if cpus != "auto" and cpus > 1 and cpus % 1:
+            raise InputError(f"cluster.cpus_per_worker is {cpus}. Above 1, Ray needs a whole number.")
+
+
+@dataclass(frozen=True)
+class MlflowConfig:
+    tracking_uri: str | None = setting(
+        "Default: `MLFLOW_TRACKING_URI`, else `mlflow.db` in the working directory "
+        "(in `run.dir` when the working directory is a Ray job's copy).",
+        None,
+    )
+    experiment: str = setting("Created if it does not exist.", "embank")
+    every_seconds: float = setting("How often rates and per-table metrics are logged.", 5, least=0)
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One id column feeding one table."""
+
+    key: str
+    """Its name in the model's input."""
+    column: str
+    weights: str | None
+    table_name: str
+    table_number: int
+    table: TableConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    run: RunConfig = field(default_factory=RunConfig)
+    data: DataConfig
+    tables: dict[str, TableConfig]
+    embedding: EmbeddingConfig = field(default_factory=EmbeddingConfig)
+    storage: StorageConfig = field(default_factory=StorageConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    mlflow: MlflowConfig = field(default_factory=MlflowConfig)
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.tables) <= MAX_TABLES:
+            raise InputError(f"tables has {len(self.tables)} entries. Give between 1 and {MAX_TABLES}.")
+        for name, table in self.tables.items():
+            key = f"tables.{name}"
+            if not table.features:
+                raise InputError(f"{key}.features is empty. List the id columns that feed this table.")
+            _refuse_repeats(f"{key}.features", table.features)
+            _refuse_strangers(f"{key}.weights", table.weights, f"{key}.features", table.features)
+            if table.frozen and table.init_from is None:
+                raise InputError(f"{key}.frozen needs {key}.init_from: the rows to keep.")
+        _refuse_repeats("the model's input", [feature.key for feature in self.features])
+        if self.data.label in [*self.data.dense, *(feature.column for feature in self.features)]:
+            raise InputError(f"The label {self.data.label!r} is also an input. Remove it from the inputs.")
+
+    @cached_property
+    def features(self) -> list[Feature]:
+        uses = Counter(column for table in self.tables.values() for column in table.features)
+        return [
+            Feature(
+                key=column if uses[column] == 1 else f"{column}@{name}",
+                column=column,
+                weights=table.weights.get(column),
+                table_name=name,
+                table_number=number,
+                table=table,
+            )
+            for number, (name, table) in enumerate(self.tables.items())
+            for column in table.features
+        ]
+
+    @property
+    def micro_batches(self) -> int:
+        return self.cluster.workers * self.train.accumulation_steps
+
+    @property
+    def run_dir(self) -> str:
+        assert self.run.dir is not None, "build_config fills it in"
+        return self.run.dir
+
+    @property
+    def scratch_dir(self) -> str:
+        return self.storage.dir or self.run_dir
+
+
+def _refuse_repeats(key: str, names: list[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InputError(f"{key} has {name!r} {count} times. Keep one.")
+
+
+def _refuse_strangers(key: str, names: dict[str, Any], known_key: str, known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(f"{key} names {name!r}, which is not in {known_key}.{suggest(name, known)}")

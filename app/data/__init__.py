@@ -1,0 +1,1 @@
+"""Arrow datasets, read as ordered steps of jagged batches."""

@@ -1,0 +1,112 @@
+"""Samples in memory: dense numbers, labels, and jagged ids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from app.jit import kernel
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """Where each run starts, and where the last one ends."""
+    offsets = np.zeros(lengths.size + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+@kernel
+def copy_runs(
+    source: np.ndarray, starts: np.ndarray, lengths: np.ndarray, target: np.ndarray, places: np.ndarray
+) -> None:
+    for run in range(len(lengths)):
+        origin, destination = source[starts[run] :], target[places[run] :]
+        for i in range(lengths[run]):
+            destination[i] = origin[i]
+
+
+@dataclass(frozen=True)
+class Jagged:
+    """A bag of ids for each sample and feature.
+
+    The values lie sample after sample, not feature after feature. So a range of samples is a view,
+    and walking the values in order adds a row's gradients in sample order.
+    """
+
+    lengths: np.ndarray  # int32 [samples, features]
+    values: np.ndarray  # int64 [ids]
+    weights: np.ndarray | None  # float32 [ids]; None when no feature has weights
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """Where each sample's values start: [samples + 1]."""
+        return offsets_of(self.lengths.sum(axis=1))
+
+    def slice(self, start: int, stop: int) -> "Jagged":
+        ids = slice(self.starts[start], self.starts[stop])
+        weights = None if self.weights is None else self.weights[ids]
+        return Jagged(self.lengths[start:stop], self.values[ids], weights)
+
+    def take(self, samples: np.ndarray) -> "Jagged":
+        starts = self.starts[samples]
+        counts = self.starts[samples + 1] - starts
+        places = offsets_of(counts)
+
+        def gather(source: np.ndarray) -> np.ndarray:
+            target = np.empty(places[-1], source.dtype)
+            copy_runs(source, starts, counts, target, places)
+            return target
+
+        weights = None if self.weights is None else gather(self.weights)
+        return Jagged(self.lengths[samples], gather(self.values), weights)
+
+    def arrays(self) -> list[np.ndarray]:
+        return [self.lengths, self.values, *([] if self.weights is None else [self.weights])]
+
+    @staticmethod
+    def from_arrays(arrays: Sequence[np.ndarray], samples: int, features: int) -> "Jagged":
+        lengths, values, *weights = arrays
+        return Jagged(lengths.reshape(samples, features), values, weights[0] if weights else None)
+
+    @staticmethod
+    def concat(parts: Sequence["Jagged"]) -> "Jagged":
+        if len(parts) == 1:
+            return parts[0]
+        arrays = [np.concatenate(same) for same in zip(*(part.arrays() for part in parts), strict=True)]
+        return Jagged.from_arrays(arrays, *arrays[0].shape)
+
+
+@dataclass(frozen=True)
+class Batch:
+    dense: np.ndarray  # float32 [samples, dense columns]
+    labels: np.ndarray  # float32 [samples]
+    ids: Jagged
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, samples: np.ndarray) -> "Batch":
+        return Batch(self.dense[samples], self.labels[samples], self.ids.take(samples))
+
+    def arrays(self) -> list[np.ndarray]:
+        return [self.dense, self.labels, *self.ids.arrays()]
+
+    def from_arrays(self, arrays: Sequence[np.ndarray]) -> "Batch":
+        """A batch with this one's columns, from the flattened `arrays()` of another."""
+        dense, labels, *ids = arrays
+        jagged = Jagged.from_arrays(ids, len(labels), self.ids.lengths.shape[1])
+        return Batch(dense.reshape(len(labels), self.dense.shape[1]), labels, jagged)
+
+    @staticmethod
+    def concat(parts: Sequence["Batch"]) -> "Batch":
+        if len(parts) == 1:
+            return parts[0]
+        return Batch(
+            np.concatenate([part.dense for part in parts]),
+            np.concatenate([part.labels for part in parts]),
+            Jagged.concat([part.ids for part in parts]),
+        )

@@ -1,0 +1,101 @@
+"""The order of samples: a function of the files, the seed and the epoch, never of the workers."""
+
+import heapq
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from app.data.files import RowGroup
+from app.hashing import derive_seed, permutation
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The next `rows` rows of a row group."""
+
+    group: RowGroup
+    turn: int
+    """The group's place in the epoch. Rank `turn % ranks` decodes all of it."""
+    rows: int
+    last: bool
+
+
+@dataclass(frozen=True)
+class Window:
+    pieces: list[Piece]
+    order: np.ndarray
+    """The window's samples, as positions in the pieces laid end to end."""
+
+
+def windows(groups: Sequence[RowGroup], size: int, streams: int, shuffle_seed: int | None) -> Iterator[Window]:
+    """One epoch. Shuffled row groups are dealt into streams, and each window mixes a stretch of each."""
+    if shuffle_seed is None:
+        streams = 1
+    else:
+        groups = [groups[i] for i in permutation(len(groups), shuffle_seed)]
+    streams = min(streams, len(groups), size)
+    queues: list[deque[tuple[int, int]]] = [deque() for _ in range(streams)]  # (turn, rows left)
+    shortest = [(0, stream) for stream in range(streams)]
+    for turn, group in enumerate(groups):
+        rows, stream = shortest[0]
+        queues[stream].append((turn, group.rows))
+        heapq.heapreplace(shortest, (rows + group.rows, stream))
+
+    number = 0
+    while queues := [queue for queue in queues if queue]:
+        pieces = [piece for queue in queues for piece in _draw(queue, groups, size // len(queues))]
+        rows = sum(piece.rows for piece in pieces)
+        if shuffle_seed is None:
+            yield Window(pieces, np.arange(rows))
+        else:
+            yield Window(pieces, permutation(rows, derive_seed(shuffle_seed, "window", number)))
+        number += 1
+
+
+def _draw(queue: deque[tuple[int, int]], groups: Sequence[RowGroup], wanted: int) -> Iterator[Piece]:
+    while queue and wanted:
+        turn, left = queue.popleft()
+        rows = min(left, wanted)
+        if rows < left:
+            queue.appendleft((turn, left - rows))
+        wanted -= rows
+        yield Piece(groups[turn], turn, rows, last=rows == left)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How a step's samples divide into micro-batches, which are dealt to ranks in turn.
+
+    A round is one micro-batch on each rank, so it is a contiguous range of the step's samples.
+    """
+
+    sizes: np.ndarray  # [rounds, ranks]
+
+    @staticmethod
+    def of(samples: int, micro_batches: int, ranks: int) -> "Cut":
+        sizes = np.zeros(-(-micro_batches // ranks) * ranks, np.int64)
+        sizes[:micro_batches] = samples // micro_batches
+        sizes[: samples % micro_batches] += 1
+        rounds = sizes.reshape(-1, ranks)
+        return Cut(rounds[rounds.any(axis=1)])
+
+    @property
+    def samples(self) -> int:
+        return int(self.sizes.sum())
+
+    @property
+    def rounds(self) -> int:
+        return len(self.sizes)
+
+    def rank_of_samples(self) -> np.ndarray:
+        return np.repeat(np.arange(self.sizes.size) % self.sizes.shape[1], self.sizes.ravel())
+
+    def round_in_step(self, round_: int) -> tuple[int, int]:
+        """The round's range among all of the step's samples."""
+        return int(self.sizes[:round_].sum()), int(self.sizes[: round_ + 1].sum())
+
+    def round_in_share(self, round_: int, rank: int) -> tuple[int, int]:
+        """The range of the round's micro-batch among one rank's samples."""
+        return int(self.sizes[:round_, rank].sum()), int(self.sizes[: round_ + 1, rank].sum())

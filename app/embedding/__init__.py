@@ -1,0 +1,1 @@
+"""The shard: cached rows, pooling and row optimizers."""

@@ -1,0 +1,163 @@
+"""A shard: the rows that one rank owns, prefetched for coming steps and updated once a step."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from app.background import ClosedError
+from app.config import Config
+from app.data.batch import Jagged
+from app.embedding.banks import Bank, divide_cache
+from app.embedding.cache import Cache
+from app.embedding.cpu import CpuBackend
+from app.embedding.distinct import Distinct
+from app.embedding.initial import Initializer
+from app.embedding.lookup import Lookup
+from app.embedding.optimizers import Update
+from app.embedding.reference import TorchBackend
+from app.errors import InputError
+from app.sizes import format_size
+from app.storage.disk import Disk
+from app.storage.store import Store
+
+COUNTERS = ("rows", "lookups", "cache_hits", "cache_misses", "evictions", "ssd_read_bytes", "ssd_write_bytes")
+
+
+@dataclass
+class Prefetched:
+    """A step whose rows are in the cache, and stay there until it has been trained."""
+
+    step: int
+    lookups: list[Lookup]
+    counts: dict[str, np.ndarray]
+    trained: threading.Event = field(default_factory=threading.Event)
+
+
+class Shard:
+    """`prefetch` runs on one thread, ahead of `update` on another."""
+
+    def __init__(
+        self, config: Config, banks: Sequence[Bank], folder: Path, cache_size: int, device: torch.device
+    ) -> None:
+        self._config, self._cache_size = config, cache_size
+        self._backend = CpuBackend() if device.type == "cpu" else TorchBackend(device)
+        self._disk, self.initializer = Disk(folder), Initializer(config)
+        self.caches = [
+            Cache(
+                bank,
+                Store(self._disk, f"bank{i}", bank.layout, len(config.tables)),
+                self.initializer,
+                self._backend,
+            )
+            for i, bank in enumerate(banks)
+        ]
+        self._tables = [bank.tables for bank in banks]
+        self._counts = {name: np.zeros(len(config.tables), np.int64) for name in COUNTERS}
+        self._in_flight: deque[Prefetched] = deque()
+        self._cancelled = False
+
+    def prefetch(self, step: int, bags: Sequence[Jagged]) -> Prefetched:
+        """Pins the step's rows in the cache. Where they do not fit yet, waits for earlier steps to be trained."""
+        distinct = list(map(Distinct.of, bags, self._tables))
+        self._make_room(step, [len(rows) for rows in distinct])
+        names = ("lookups", "cache_hits", "cache_misses", "evictions")
+        prefetched = Prefetched(step, [], {name: np.zeros_like(self._counts[name]) for name in names})
+        for cache, tables, bank_bags, rows in zip(self.caches, self._tables, bags, distinct, strict=True):
+            np.add.at(prefetched.counts["lookups"], tables, bank_bags.lengths.sum(axis=0))
+            slots = self._pin(cache, rows, prefetched.counts)
+            prefetched.lookups.append(Lookup(self._backend, bank_bags, rows, cache.weights, slots))
+        self._in_flight.append(prefetched)
+        return prefetched
+
+    def _pin(self, cache: Cache, rows: Distinct, counts: dict[str, np.ndarray]) -> np.ndarray:
+        slots = cache.slots.find(rows.tables, rows.ids)
+        hits, misses = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
+        cache.slots.pin(slots[hits])
+        while self._in_flight and (self._in_flight[0].trained.is_set() or cache.slots.unpinned < len(misses)):
+            self._release_oldest()
+        slots[misses], evicted = cache.admit(rows.tables[misses], rows.ids[misses])
+        counts["cache_hits"] += self._tally(rows.tables[hits])
+        counts["cache_misses"] += self._tally(rows.tables[misses])
+        counts["evictions"] += self._tally(evicted)
+        return slots
+
+    def _release_oldest(self) -> None:
+        while not self._in_flight[0].trained.wait(timeout=0.5):
+            if self._cancelled:
+                raise ClosedError
+        for cache, lookup in zip(self.caches, self._in_flight.popleft().lookups, strict=True):
+            cache.slots.unpin(lookup.slots)
+
+    def _make_room(self, step: int, needed: list[int]) -> None:
+        """Divides the cache among the banks on the first step, and again if one's share proves too small."""
+        if all(rows <= cache.slots.capacity for rows, cache in zip(needed, self.caches, strict=True)):
+            return
+        banks = [cache.bank for cache in self.caches]
+        size = sum(rows * bank.layout.row_bytes for rows, bank in zip(needed, banks, strict=True))
+        if size > self._cache_size:
+            raise InputError(
+                f"storage.cache_size is too small: step {step} needs {size} bytes for its {sum(needed):,} rows "
+                f"on one shard, which has {self._cache_size}. Steps vary, so set "
+                f"storage.cache_size={format_size(size * 1.25)} or more, or lower train.batch_size."
+            )
+        while self._in_flight:
+            self._release_oldest()
+        for cache in self.caches:
+            cache.empty()
+        try:
+            for cache, capacity in zip(self.caches, divide_cache(self._cache_size, banks, needed), strict=True):
+                cache.resize(capacity)
+        except (OSError, torch.OutOfMemoryError):
+            raise InputError(
+                f"A cache of {format_size(self._cache_size)} does not fit in memory. Lower storage.cache_size."
+            ) from None
+
+    def update(self, prefetched: Prefetched, scale: float = 1.0) -> None:
+        """Applies the gradients that the step's lookups have accumulated, and frees its rows for eviction."""
+        update = Update(self._config.embedding, prefetched.step, scale)
+        for cache, lookup in zip(self.caches, prefetched.lookups, strict=True):
+            if not cache.bank.frozen:
+                self._backend.update(cache.weights, cache.state, lookup.device_slots, lookup.gradients, update)
+                self.count_rows(cache.mark_trained(lookup.slots, prefetched.step))
+        for name, counts in prefetched.counts.items():
+            self._counts[name] += counts
+        prefetched.trained.set()
+
+    def look_up(self, bags: Sequence[Jagged]) -> list[Lookup]:
+        """Copies of the rows, for scoring: nothing in the shard changes, and unknown ids give zeros."""
+        lookups = []
+        for cache, tables, bank_bags in zip(self.caches, self._tables, bags, strict=True):
+            rows = Distinct.of(bank_bags, tables)
+            weights = cache.peek(rows.tables, rows.ids).values[:, : cache.bank.layout.dim]
+            source = self._backend.tensor(np.ascontiguousarray(weights))
+            lookups.append(Lookup(self._backend, bank_bags, rows, source, np.arange(len(rows))))
+        return lookups
+
+    def count_rows(self, tables: np.ndarray) -> None:
+        """Notes rows that have just been trained or loaded for the first time."""
+        self._counts["rows"] += self._tally(tables)
+
+    def counters(self) -> np.ndarray:
+        """Totals so far: [COUNTERS, tables]."""
+        counts = dict(self._counts)
+        for cache in self.caches:
+            counts["ssd_read_bytes"] = counts["ssd_read_bytes"] + cache.store.read_bytes
+            counts["ssd_write_bytes"] = counts["ssd_write_bytes"] + cache.store.write_bytes
+        return np.stack([counts[name] for name in COUNTERS])
+
+    def _tally(self, tables: np.ndarray) -> np.ndarray:
+        return np.bincount(tables, minlength=len(self._config.tables))
+
+    def cancel(self) -> None:
+        """Ends a prefetch that waits for a step which will never be trained."""
+        self._cancelled = True
+
+    def close(self) -> None:
+        for cache in self.caches:
+            cache.store.close()
+        self._disk.close()

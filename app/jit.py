@@ -1,0 +1,11 @@
+"""How CPU kernels are compiled: cached on disk, and free of the GIL so that stages overlap."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles with IEEE arithmetic in the written order, so that results repeat bit for bit."""
+    return numba.njit(cache=True, nogil=True, error_model="numpy")(function)

@@ -1,0 +1,1 @@
+"""Dense models: plain torch modules."""

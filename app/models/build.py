@@ -1,0 +1,72 @@
+"""Builds the model that a config names, and tries it on a few samples."""
+
+import importlib
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from traceback import extract_tb
+
+import torch
+from torch import nn
+
+from app.config import Config
+from app.errors import InputError
+from app.hashing import derive_seed
+from app.models.dlrm import DLRM
+
+_BUILT_IN = {"dlrm": DLRM}
+_TRIAL_SAMPLES = 3
+
+
+def build_model(config: Config) -> nn.Module:
+    """On the CPU, so that the first weights are the same for every device."""
+    name, dense_dim = config.model.name, len(config.data.dense)
+    feature_dims = {feature.key: feature.table.dim for feature in config.features}
+    model_class = _BUILT_IN.get(name) or _import_model(name)
+    _check_options(name, model_class, config)
+    torch.default_generator.manual_seed(derive_seed(config.run.seed, "model"))
+    with _blaming(name, "could not be built from model.options"):
+        model = model_class(dense_dim, feature_dims, **config.model.options)
+    # The trial also gives lazy modules their shapes.
+    pooled = {key: torch.zeros(_TRIAL_SAMPLES, dim) for key, dim in feature_dims.items()}
+    with _blaming(name, "failed on a trial batch"), torch.no_grad():
+        logits = model.eval()(torch.zeros(_TRIAL_SAMPLES, dense_dim), pooled)
+    if not isinstance(logits, torch.Tensor) or logits.shape not in ((_TRIAL_SAMPLES,), (_TRIAL_SAMPLES, 1)):
+        got = list(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
+        raise InputError(f"The model {name} returned {got} for {_TRIAL_SAMPLES} samples. Return one logit for each.")
+    if any(parameter.dtype != torch.float32 for parameter in model.parameters()):
+        raise InputError(f"The model {name} has parameters that are not float32. Convert them with .float().")
+    return model.train()
+
+
+def _import_model(name: str) -> type[nn.Module]:
+    module_name, _, class_name = name.partition(":")
+    if not module_name or not class_name:
+        raise InputError(f"model.name is {name!r}. It must be {', '.join(_BUILT_IN)} or my_module:MyModel.")
+    with _blaming(name, "could not be imported from the working directory"):
+        model_class = getattr(importlib.import_module(module_name), class_name)
+    if not (isinstance(model_class, type) and issubclass(model_class, nn.Module)):
+        raise InputError(f"model.name is {name!r}, which is not a class. Name a subclass of torch.nn.Module.")
+    return model_class
+
+
+def _check_options(name: str, model_class: type[nn.Module], config: Config) -> None:
+    signature = inspect.signature(model_class)
+    try:
+        signature.bind(0, {}, **config.model.options)
+    except TypeError as error:
+        raise InputError(
+            f"model.options do not fit {name}: {error}. It takes {', '.join(signature.parameters) or 'nothing'}; "
+            "the first two must be dense_dim and feature_dims."
+        ) from None
+
+
+@contextmanager
+def _blaming(name: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        module = name.partition(":")[0].replace(".", "/")
+        frames = [frame for frame in extract_tb(error.__traceback__) if frame.filename.endswith(f"/{module}.py")]
+        place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames and name not in _BUILT_IN else ""
+        raise InputError(f"The model {name} {what}{place}: {type(error).__name__}: {error}.") from None

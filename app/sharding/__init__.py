@@ -1,0 +1,1 @@
+"""Where rows live, and how ids and pooled vectors travel between ranks."""

@@ -1,0 +1,1 @@
+"""Rows on SSD: layout, segments, index, direct I/O and compaction."""

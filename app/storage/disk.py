@@ -1,0 +1,99 @@
+"""Batched reads from one folder, in the fastest way that its file system allows."""
+
+import errno
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+from app.errors import StorageError
+from app.memory import lazy_zeros
+from app.storage.aio import KernelAio
+
+WRITE_BLOCK = 4096
+_THREADS = 16
+
+
+@contextmanager
+def disk_errors(path: Path, action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space, or point" if full else "Check the disk, or point"
+        raise StorageError(f"Cannot {action} {path}: {error.strerror}. {remedy} storage.dir at another disk.") from None
+
+
+class ThreadedReads:
+    """`pread` on a pool of threads, for where kernel AIO or direct I/O is missing."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(_THREADS, "pread")
+
+    def read(
+        self, fds: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, buffer: np.ndarray, places: np.ndarray
+    ) -> np.ndarray:
+        requests = np.stack([fds, offsets, sizes, places], axis=1).tolist()
+        results, memory = np.empty(len(requests), np.int64), buffer.data
+
+        def work(first: int) -> None:
+            for i in range(first, len(requests), _THREADS):
+                fd, offset, size, place = requests[i]
+                try:
+                    results[i] = os.preadv(fd, [memory[place : place + size]], offset)
+                except OSError as error:
+                    results[i] = -(error.errno or errno.EIO)
+
+        list(self._pool.map(work, range(min(_THREADS, len(requests)))))
+        return results
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+
+class Disk:
+    """Direct I/O keeps rows out of the page cache, which would only repeat the shard's own cache."""
+
+    def __init__(self, folder: Path, *, direct: bool = True, aio: bool = True) -> None:
+        self.folder = folder
+        with disk_errors(folder, "write to"):
+            self.read_block = _direct_read_block(folder / "probe") if direct else 1
+        self.direct = self.read_block > 1
+        self.reads: KernelAio | ThreadedReads = ThreadedReads()
+        if self.direct and aio:
+            with suppress(OSError):
+                self.reads = KernelAio()
+        self._buffer = lazy_zeros((0,), np.uint8)
+
+    def buffer(self, size: int) -> np.ndarray:
+        """Aligned scratch memory, valid until the next call."""
+        if size > len(self._buffer):
+            self._buffer = lazy_zeros((2 * size,), np.uint8)
+        return self._buffer[:size]
+
+    def create(self, path: Path) -> int:
+        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | (os.O_DIRECT if self.direct else 0), 0o600)
+
+    def close(self) -> None:
+        self.reads.close()
+
+
+def _direct_read_block(path: Path) -> int:
+    """The smallest direct read that the file system takes, or 1 if it takes none."""
+    block = lazy_zeros((WRITE_BLOCK,), np.uint8)
+    try:
+        with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_DIRECT, 0o600), "r+b", buffering=0) as file:
+            file.write(block.data)
+            for size in (512, WRITE_BLOCK):
+                with suppress(OSError):
+                    os.preadv(file.fileno(), [block[:size].data], WRITE_BLOCK - size)
+                    return size
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+            raise
+    finally:
+        path.unlink(missing_ok=True)
+    return 1

@@ -1,0 +1,119 @@
+"""A compact hash map from (table, id) to a number below 2**32 - 1, worked a batch at a time."""
+
+import mmap
+
+import numpy as np
+
+from app.hashing import U64, hash_key
+from app.jit import kernel
+from app.memory import map_pages
+
+# 14 bytes. `value` is the number plus one, so that zero marks a free entry and no id is reserved.
+_ENTRY = np.dtype([("id", "<i8"), ("value", "<u4"), ("table", "<u2")])
+_MOVE_ENTRIES = 2**20  # A whole number of huge pages.
+
+
+class Index:
+    """Open addressing with linear probing. `max_load` trades memory for speed."""
+
+    def __init__(self, max_load: float, growth: float) -> None:
+        self._max_load, self._growth = max_load, growth
+        self._count = 0
+        self._allocate(256)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def get(self, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """Each key's number, or -1."""
+        return _get(self._entries, *_keys(tables, ids))
+
+    def put(self, tables: np.ndarray, ids: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """Returns the number that each key had before, or -1."""
+        if self._count + len(ids) > self._max_load * len(self._entries):
+            self._grow(int((self._count + len(ids)) / self._max_load * self._growth) + 1)
+        before = _put(self._entries, *_keys(tables, ids), np.ascontiguousarray(numbers, np.int64))
+        self._count += int(np.count_nonzero(before < 0))
+        return before
+
+    def remove(self, tables: np.ndarray, ids: np.ndarray) -> None:
+        self._count -= _remove(self._entries, *_keys(tables, ids))
+
+    def _allocate(self, size: int) -> None:
+        self._pages = map_pages(size * _ENTRY.itemsize)
+        self._entries = np.frombuffer(self._pages, _ENTRY)
+
+    def _grow(self, size: int) -> None:
+        """Entries lie in hash order, so old pages are freed as new ones fill, and memory never doubles."""
+        pages, entries = self._pages, self._entries
+        self._allocate(size)
+        for start in range(0, len(entries), _MOVE_ENTRIES):
+            part = entries[start : start + _MOVE_ENTRIES]
+            _move(part, self._entries)
+            pages.madvise(mmap.MADV_DONTNEED, start * _ENTRY.itemsize, part.nbytes)
+
+
+def _keys(tables: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One array type for every caller, so that each kernel is compiled once."""
+    return np.require(tables, np.int32, ["C", "A", "W"]), np.require(ids, np.int64, ["C", "A", "W"])
+
+
+@kernel
+def _home(size: int, table: int, row_id: int) -> int:
+    return np.int64(np.float64(hash_key(table, row_id) >> U64(12)) * (size / 2.0**52))  # type: ignore[return-value]
+
+
+@kernel
+def _find(entries: np.ndarray, table: int, row_id: int) -> int:
+    """The key's entry, or the free one where it would go."""
+    at = _home(len(entries), table, row_id)
+    while entries[at].value != 0 and (entries[at].id != row_id or entries[at].table != table):
+        at = at + 1 if at + 1 < len(entries) else 0
+    return at
+
+
+@kernel
+def _get(entries: np.ndarray, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    numbers = np.empty(len(ids), np.int64)
+    for i in range(len(ids)):
+        numbers[i] = np.int64(entries[_find(entries, np.int64(tables[i]), ids[i])].value) - 1
+    return numbers
+
+
+@kernel
+def _put(entries: np.ndarray, tables: np.ndarray, ids: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    before = np.empty(len(ids), np.int64)
+    for i in range(len(ids)):
+        entry = entries[_find(entries, np.int64(tables[i]), ids[i])]
+        before[i] = np.int64(entry.value) - 1
+        entry.id, entry.table, entry.value = ids[i], tables[i], numbers[i] + 1
+    return before
+
+
+@kernel
+def _move(source: np.ndarray, entries: np.ndarray) -> None:
+    for i in range(len(source)):
+        if source[i].value != 0:
+            entries[_find(entries, np.int64(source[i].table), source[i].id)] = source[i]
+
+
+@kernel
+def _remove(entries: np.ndarray, tables: np.ndarray, ids: np.ndarray) -> int:
+    size, removed = len(entries), 0
+    for i in range(len(ids)):
+        at = hole = _find(entries, np.int64(tables[i]), ids[i])
+        if entries[hole].value == 0:
+            continue
+        removed += 1
+        # Pull later entries of the run back into the hole, unless that would put one before its home.
+        while True:
+            at = at + 1 if at + 1 < size else 0
+            if entries[at].value == 0:
+                break
+            home = _home(size, np.int64(entries[at].table), entries[at].id)
+            stays = hole < home <= at if hole < at else home > hole or home <= at
+            if not stays:
+                entries[hole] = entries[at]
+                hole = at
+        entries[hole].value = 0
+    return removed

@@ -1,0 +1,95 @@
+"""Records in numbered segments. A record's place is its segment's number and its position there."""
+
+import os
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from app.errors import StorageError
+from app.storage.disk import Disk, disk_errors
+from app.storage.segment import HEADER_BYTES, Segment, checksums
+
+POSITION_BITS = 20
+MAX_SEGMENTS = 2 ** (32 - POSITION_BITS) - 1
+_CHUNK_BYTES = 8 * 2**20
+
+
+class Log:
+    def __init__(self, disk: Disk, name: str, record: np.dtype) -> None:
+        self._disk, self._name, self._record = disk, name, record
+        self.segments: dict[int, Segment] = {}
+        self.records = 0
+        self.chunk = max(1, _CHUNK_BYTES // (record.itemsize + 2 * disk.read_block))
+        """Records to move at a time, which bounds the buffers."""
+        self._fds = np.zeros(MAX_SEGMENTS, np.int64)
+        self._active: int | None = None
+        self._created = 0
+
+    def append(self, records: np.ndarray, segment_capacity: int) -> np.ndarray:
+        """Returns the records' places. A new segment gets the capacity given."""
+        places = np.empty(len(records), np.int64)
+        done = 0
+        while done < len(records):
+            if self._active is None:
+                self._active = self._create(min(segment_capacity, 2**POSITION_BITS))
+            segment = self.segments[self._active]
+            part = records[done : done + segment.capacity - segment.records]
+            first = (self._active << POSITION_BITS) + segment.records
+            segment.append(part)
+            places[done : done + len(part)] = np.arange(first, first + len(part))
+            done, self.records = done + len(part), self.records + len(part)
+            if segment.records == segment.capacity:
+                self._active = None
+        return places
+
+    def _create(self, capacity: int) -> int:
+        number = next((number for number in range(MAX_SEGMENTS) if number not in self.segments), None)
+        if number is None:
+            raise StorageError(f"{self._disk.folder} holds the most rows that one shard can. Add workers.")
+        self._created += 1
+        path = self._disk.folder / f"{self._name}-{self._created:08d}.segment"
+        self.segments[number] = Segment(self._disk, path, self._record.itemsize, capacity)
+        self._fds[number] = self.segments[number].fd
+        return number
+
+    def seal(self, number: int) -> None:
+        """Nothing more is appended to this segment."""
+        if self._active == number:
+            self._active = None
+
+    def delete(self, number: int) -> None:
+        self.seal(number)
+        segment = self.segments.pop(number)
+        self.records -= segment.records
+        segment.delete()
+
+    def read(self, places: np.ndarray) -> np.ndarray:
+        """The records at up to `chunk` ascending places, checked. Those that share a block share a read."""
+        size, block = self._record.itemsize, self._disk.read_block
+        numbers, offsets = places >> POSITION_BITS, self._offsets(places)
+        starts, stops = offsets // block * block, -(-(offsets + size) // block) * block
+        opens = np.concatenate([[True], (numbers[1:] != numbers[:-1]) | (starts[1:] > stops[:-1])])
+        firsts, read_of = np.flatnonzero(opens), np.cumsum(opens) - 1
+        sizes = stops[np.append(firsts[1:], len(places)) - 1] - starts[firsts]
+        landings = np.cumsum(sizes) - sizes
+        buffer = self._disk.buffer(int(sizes.sum()))
+        with disk_errors(self._disk.folder, "read from"):
+            got = self._disk.reads.read(self._fds[numbers[firsts]], starts[firsts], sizes, buffer, landings)
+        if (short := got != sizes).any():
+            place, result = places[firsts[short.argmax()]], int(got[short.argmax()])
+            raise self.damaged(place, os.strerror(-result) if result < 0 else "the file ends early")
+        at = (landings - starts[firsts])[read_of] + offsets
+        records = sliding_window_view(buffer, size)[at].view(self._record).reshape(-1)
+        if (wrong := checksums(records) != records["checksum"]).any():
+            raise self.damaged(places[wrong.argmax()], "its checksum does not match")
+        return records
+
+    def _offsets(self, places: np.ndarray) -> np.ndarray:
+        return HEADER_BYTES + (places & (2**POSITION_BITS - 1)) * self._record.itemsize
+
+    def damaged(self, place: np.ndarray, cause: str) -> StorageError:
+        path = self.segments[int(place >> POSITION_BITS)].path
+        return StorageError(
+            f"Cannot read the row at byte {self._offsets(place)} of {path}: {cause}. "
+            "Check the disk and that nothing else writes to storage.dir, then train again."
+        )

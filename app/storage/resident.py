@@ -1,0 +1,26 @@
+"""Optimizer state that is not offloaded: it stays in host memory while its row is on SSD."""
+
+import numpy as np
+
+from app.storage.index import Index
+
+
+class ResidentState:
+    def __init__(self, width: int) -> None:
+        self._index = Index(max_load=0.8, growth=1.25)
+        self._state = np.zeros((0, width), np.float32)
+
+    def write(self, tables: np.ndarray, ids: np.ndarray, state: np.ndarray) -> None:
+        rows = self._index.get(tables, ids)
+        new = np.flatnonzero(rows < 0)
+        rows[new] = len(self._index) + np.arange(len(new))
+        self._index.put(tables[new], ids[new], rows[new])
+        if len(self._index) > len(self._state):
+            # In place: the allocator remaps a large block instead of copying it.
+            self._state.resize((len(self._index) * 9 // 8, self._state.shape[1]), refcheck=False)
+        self._state[rows] = state
+
+    def read(self, tables: np.ndarray, ids: np.ndarray, state: np.ndarray) -> None:
+        """Fills in `state` for the rows that have any."""
+        rows = self._index.get(tables, ids)
+        state[rows >= 0] = self._state[rows[rows >= 0]]

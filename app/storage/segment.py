@@ -1,0 +1,56 @@
+"""A segment: a file of records that grows at its end, and whose records never change."""
+
+import os
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from app.hashing import xxh64
+from app.jit import kernel
+from app.storage.disk import WRITE_BLOCK, Disk, disk_errors
+from app.storage.layout import CHECKSUM_BYTES
+
+VERSION = 1
+_HEADER = struct.Struct("<8sII")  # magic, version, bytes in a record
+HEADER_BYTES = _HEADER.size
+
+
+class Segment:
+    def __init__(self, disk: Disk, path: Path, record_bytes: int, capacity: int) -> None:
+        self.path, self.capacity, self.records = path, capacity, 0
+        self._disk = disk
+        with disk_errors(path, "create"):
+            self.fd = disk.create(path)
+        # Direct writes cover whole blocks, so the last, partly filled one is kept to be written again.
+        self._tail = np.frombuffer(_HEADER.pack(b"EMBANKSG", VERSION, record_bytes), np.uint8)
+        self._tail_offset = 0
+
+    def append(self, records: np.ndarray) -> None:
+        used = len(self._tail) + records.nbytes
+        blocks = self._disk.buffer(-(-used // WRITE_BLOCK) * WRITE_BLOCK)
+        np.concatenate([self._tail, records.view(np.uint8)], out=blocks[:used])
+        blocks[used:] = 0
+        written = 0
+        with disk_errors(self.path, "write"):
+            while written < len(blocks):
+                written += os.pwrite(self.fd, blocks[written:].data, self._tail_offset + written)
+        whole = used - used % WRITE_BLOCK
+        self._tail, self._tail_offset = blocks[whole:used].copy(), self._tail_offset + whole
+        self.records += len(records)
+
+    def delete(self) -> None:
+        os.close(self.fd)
+        self.path.unlink(missing_ok=True)
+
+
+def checksums(records: np.ndarray) -> np.ndarray:
+    return _checksums(records.view(np.uint8), records.itemsize)
+
+
+@kernel
+def _checksums(data: np.ndarray, size: int) -> np.ndarray:
+    sums = np.empty(len(data) // size, np.uint32)
+    for i in range(len(sums)):
+        sums[i] = np.uint32(xxh64(data, i * size + CHECKSUM_BYTES, (i + 1) * size))
+    return sums

@@ -1,0 +1,78 @@
+"""Turns a config into named params, and events into named metrics."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from app.config import Config
+from app.tracking.events import Event, Progress, Summary, hit_rate
+
+Point = tuple[str, float, int]
+"""A metric's name, its value and its step."""
+
+_MAX_PART, _MAX_KEY, _MAX_VALUE = 100, 250, 6000
+
+
+def safe_name(name: str, longest: int = _MAX_PART) -> str:
+    """The name itself where MLflow takes it. Otherwise a cleaned one, with a hash to keep it distinct."""
+    cleaned = re.sub(r"^\.|[^\w.\- ]", "_", name, flags=re.ASCII)
+    if cleaned == name and 0 < len(name) <= longest:
+        return name
+    return f"{cleaned[: longest - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def without_credentials(text: str) -> str:
+    """Drops the user, the password and the query from any URI in the text."""
+    return re.sub(r"(://[^\s?\"]*)\?[^\s\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+
+
+def params_of(config: Config) -> dict[str, str]:
+    def leaves(value: Any, key: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+        if isinstance(value, dict) and value:
+            for name, item in value.items():
+                yield from leaves(item, (*key, safe_name(name)))
+        else:
+            text = value if isinstance(value, str) else json.dumps(value, default=str)
+            yield safe_name(".".join(key), _MAX_KEY), without_credentials(text)[:_MAX_VALUE]
+
+    return dict(leaves(dataclasses.asdict(config), ()))
+
+
+class Series:
+    """The loss is logged for every step. Rates cover the time since they were last logged."""
+
+    def __init__(self, every_seconds: float) -> None:
+        self._every_seconds = every_seconds
+        self._last = Progress(step=0, steps=0, samples=0, seconds=0, losses=[], waits={}, tables={})
+
+    def points(self, event: Event) -> list[Point]:
+        points: list[Point] = []
+        if isinstance(event, Summary):
+            scores = (event.eval or {}).items()
+            points += [(f"eval/{name}", value, event.steps) for name, value in scores if value is not None]
+        elif isinstance(event, Progress):
+            first = event.step - len(event.losses) + 1
+            points += [("train/loss", loss, step) for step, loss in enumerate(event.losses, first)]
+            if event.seconds - self._last.seconds >= self._every_seconds or event.step == event.steps:
+                points += [(name, value, event.step) for name, value in self._rates(event)]
+                self._last = event
+        return points
+
+    def _rates(self, now: Progress) -> Iterator[tuple[str, float]]:
+        then = self._last
+        seconds = now.seconds - then.seconds
+        yield "train/samples_per_second", (now.samples - then.samples) / seconds
+        for stage, waited in now.waits.items():
+            yield f"pipeline/{stage}/wait_seconds", waited
+            yield f"pipeline/{stage}/wait_fraction", (waited - then.waits.get(stage, 0)) / seconds
+        for name, totals in now.tables.items():
+            prefix, before = f"table/{safe_name(name)}", then.tables.get(name, {})
+            recent = {counter: total - before.get(counter, 0) for counter, total in totals.items()}
+            if (rate := hit_rate(recent)) is not None:
+                yield f"{prefix}/hit_rate", rate
+            yield f"{prefix}/lookups_per_second", recent["lookups"] / seconds
+            for counter in ("cache_misses", "evictions", "rows", "ssd_read_bytes", "ssd_write_bytes"):
+                yield f"{prefix}/{counter}", totals[counter]

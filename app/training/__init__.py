@@ -1,0 +1,1 @@
+"""The pipeline, the step and evaluation, on one rank."""

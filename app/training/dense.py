@@ -1,0 +1,92 @@
+"""The dense model: a replica on every rank, kept in step by one all-reduce a step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from app.collectives import Channel
+from app.config import Config
+from app.hashing import derive_seed
+
+_OPTIMIZERS: dict[str, Any] = {
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "adagrad": torch.optim.Adagrad,
+    "sgd": torch.optim.SGD,
+}
+
+
+class DenseModel:
+    """`extras` is how many other numbers travel with the gradients."""
+
+    def __init__(self, model: nn.Module, config: Config, channel: Channel, device: torch.device, extras: int) -> None:
+        self.model = model.to(device)
+        self._channel, self._device, self._seed = channel, device, config.run.seed
+        for tensor in (*model.parameters(), *model.buffers()):
+            channel.copy_from_first(tensor)
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        saved = model.state_dict().keys()
+        self._statistics = [
+            name for name, buffer in model.named_buffers() if name in saved and buffer.dtype != torch.bool
+        ]
+        self._at_step_start = [model.get_buffer(name).clone() for name in self._statistics]
+
+        # Gradients, changes to buffers and the extras are views of the one tensor that is all-reduced.
+        sizes = [sum(tensor.numel() for tensor in group) for group in (self._parameters, self._at_step_start)]
+        self._totals = torch.zeros(sum(sizes) + extras, device=device)
+        self._gradients, changes, self._extras = self._totals.split([*sizes, extras])
+        self._changes = _views(changes, self._at_step_start)
+        self._gradient_views = _views(self._gradients, self._parameters)
+        for parameter, view in zip(self._parameters, self._gradient_views, strict=True):
+            parameter.grad = view
+        kind = config.train.optimizer
+        self.optimizer: torch.optim.Optimizer | None = None
+        if self._parameters:
+            fused = {"fused": True} if kind in ("adam", "adamw") else {}
+            self.optimizer = _OPTIMIZERS[kind](self._parameters, lr=config.train.lr, **fused)
+
+    def begin_micro_batch(self, step: int, micro_batch: int) -> None:
+        """Dropout depends on the micro-batch, not on the rank that happens to run it."""
+        seed = derive_seed(self._seed, "dropout", step, micro_batch)
+        torch.default_generator.manual_seed(seed)
+        if self._device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    @torch.no_grad()
+    def end_micro_batch(self, share_of_step: float) -> None:
+        """Each micro-batch sees the step's first buffers, such as batch statistics. Their changes are averaged."""
+        for name, before, change in zip(self._statistics, self._at_step_start, self._changes, strict=True):
+            buffer = self.model.get_buffer(name)
+            change += torch.where(buffer == before, 0, buffer - before) * share_of_step
+            buffer.copy_(before)
+
+    def reduce(self, extras: Sequence[Tensor | float]) -> tuple[list[float], float]:
+        """Sums over all ranks. Returns the summed extras and the gradients' squared norm."""
+        for i, extra in enumerate(extras):
+            self._extras[i] = extra
+        self._channel.sum(self._totals)
+        *summed, square = torch.cat([self._extras, squared_norm(self._gradients)[None]]).tolist()
+        return summed, square
+
+    @torch.no_grad()
+    def update(self, scale: float) -> None:
+        if scale != 1:
+            self._gradients *= scale
+        if self.optimizer is not None:
+            self.optimizer.step()
+        for name, before, change in zip(self._statistics, self._at_step_start, self._changes, strict=True):
+            before += change if before.is_floating_point() else change.round().to(before.dtype)
+            self.model.get_buffer(name).copy_(before)
+        self._totals.zero_()
+
+
+def squared_norm(tensor: Tensor) -> Tensor:
+    flat = tensor.reshape(-1)
+    return torch.dot(flat, flat)
+
+
+def _views(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    parts = flat.split([tensor.numel() for tensor in like])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]

@@ -1,0 +1,57 @@
+"""A step on its way through the pipeline, and the stage that copies its samples to the device."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from app.data.batch import Jagged
+from app.data.reader import Share
+from app.embedding.lookup import Lookup
+from app.embedding.shard import Prefetched
+from app.sharding.plan import Plan
+
+
+@dataclass
+class Step:
+    share: Share
+    dense: Tensor  # [samples, dense columns]
+    labels: Tensor  # [samples]
+    scales: list[Tensor | None]
+    """For each bank, what turns its sums into means: [samples, features, 1]. None if it has no means."""
+    bags: list[Jagged] = field(default_factory=list)
+    """Set by routing."""
+    lookups: list[Lookup] = field(default_factory=list)
+    """Set by prefetch, as is the next."""
+    prefetched: Prefetched | None = None
+
+
+class Copier:
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self._device = device
+        number_of = {feature.key: number for number, feature in enumerate(plan.config.features)}
+        self._columns = [[number_of[feature.key] for feature in bank.features] for bank in plan.banks]
+        self._is_mean = np.array([feature.table.pooling == "mean" for feature in plan.config.features])
+
+    def __call__(self, share: Share) -> Step:
+        batch = share.batch
+        scales: list[Tensor | None] = [None] * len(self._columns)
+        if self._is_mean.any():
+            every = np.where(self._is_mean, _reciprocal_totals(batch.ids), np.float32(1))
+            for bank, columns in enumerate(self._columns):
+                if self._is_mean[columns].any():
+                    scales[bank] = self._tensor(every[:, columns, None])
+        return Step(share, self._tensor(batch.dense), self._tensor(batch.labels), scales)
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+
+def _reciprocal_totals(ids: Jagged) -> np.ndarray:
+    """One over each bag's length or total weight, taken before routing splits the bag. Zero stays zero."""
+    totals: np.ndarray = ids.lengths
+    if ids.weights is not None:
+        bag_of_id = np.repeat(np.arange(totals.size), ids.lengths.ravel())
+        totals = np.bincount(bag_of_id, ids.weights, totals.size).reshape(totals.shape)
+    return np.divide(1, totals, out=np.zeros(totals.shape), where=totals != 0).astype(np.float32)

@@ -1,0 +1,96 @@
+"""Writes rows to SSD before the first step, a chunk at a time: pretrained rows, then bulk init."""
+
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+
+from app.collectives import Channel
+from app.data.pretrained import read_pretrained
+from app.embedding.cache import Cache
+from app.embedding.shard import Shard
+from app.errors import InputError
+from app.sharding.plan import Plan
+from app.storage.layout import PRETRAINED, UNTRAINED
+from app.tracking.events import Preloading
+from app.training.job import Job
+
+_DEFAULT_CHUNK_BYTES = 16 * 2**20
+_REPORT_SECONDS = 0.5
+
+
+class Preloader:
+    def __init__(self, job: Job, plan: Plan, shard: Shard, channel: Channel) -> None:
+        self._job, self._plan, self._shard, self._channel = job, plan, shard, channel
+        self._tables = list(job.config.tables.items())
+        self._bulk_bytes = job.config.storage.bulk_init_chunk_size
+
+    def run(self, report: Callable[[Preloading], None]) -> None:
+        """Ranks meet twice a second to add up their progress, so that none waits long for another."""
+        total = sum(map(self._rows_to_write, range(len(self._tables))))
+        if not total:
+            return
+        chunks, written, working = self._chunks(), 0, True
+        while working:
+            deadline = time.monotonic() + _REPORT_SECONDS
+            while (rows := next(chunks, None)) is not None:
+                written += rows
+                if time.monotonic() > deadline:
+                    break
+            done, working = self._channel.sum(torch.tensor([written, rows is not None])).tolist()
+            report(Preloading(done, total))
+
+    def _bulk_rows(self, number: int) -> int:
+        table = self._tables[number][1]
+        return table.rows or 0 if self._bulk_bytes and not table.frozen else 0
+
+    def _rows_to_write(self, number: int) -> int:
+        pretrained = sum(group.rows for group in self._job.pretrained.get(self._tables[number][0], []))
+        return max(pretrained, self._bulk_rows(number))
+
+    def _chunks(self) -> Iterator[int]:
+        for cache in self._shard.caches:
+            chunk = max(1, (self._bulk_bytes or _DEFAULT_CHUNK_BYTES) // cache.bank.layout.row_bytes)
+            for number in np.unique(cache.bank.tables).tolist():
+                yield from self._load(cache, number, chunk)
+                yield from self._initialise(cache, number, chunk)
+
+    def _load(self, cache: Cache, number: int, chunk: int) -> Iterator[int]:
+        name, table = self._tables[number]
+        for all_ids, weights in read_pretrained(name, table, self._job.pretrained.get(name, []), chunk):
+            mine = self._plan.owners(number, all_ids) == self._channel.rank
+            ids = all_ids[mine]
+            tables, ordered = np.full(len(ids), number, np.int32), np.sort(ids)
+            repeated = [*ids[cache.store.holds(tables, ids)], *ordered[1:][ordered[1:] == ordered[:-1]]]
+            if repeated:
+                raise InputError(
+                    f"{table.init_from} has the id {repeated[0]} more than once. Keep one row for each id."
+                )
+            _write(cache, tables, ids, weights[mine], PRETRAINED)
+            self._shard.count_rows(tables)
+            yield len(ids)
+
+    def _initialise(self, cache: Cache, number: int, chunk: int) -> Iterator[int]:
+        rows = self._bulk_rows(number)
+        for start in range(0, rows, chunk):
+            ids = np.arange(start, min(start + chunk, rows))
+            ids = ids[self._plan.owners(number, ids) == self._channel.rank]
+            tables = np.full(len(ids), number, np.int32)
+            ids = ids[~cache.store.holds(tables, ids)]
+            tables = tables[: len(ids)]
+            _write(
+                cache,
+                tables,
+                ids,
+                self._shard.initializer.weights(tables, ids, cache.bank.layout.dim),
+                UNTRAINED,
+            )
+            yield len(ids)
+
+
+def _write(cache: Cache, tables: np.ndarray, ids: np.ndarray, weights: np.ndarray, step: int) -> None:
+    """The optimizer state starts at zero."""
+    values = np.zeros((len(ids), cache.bank.layout.width), np.float32)
+    values[:, : weights.shape[1]] = weights
+    cache.store.write(tables, ids, np.full(len(ids), step, np.int32), values)

@@ -1,0 +1,156 @@
+"""Training and evaluation on one rank, which has a share of the samples and a shard of the rows."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from app.collectives import Channel, World
+from app.data.reader import Reader
+from app.embedding.shard import Shard
+from app.errors import EmbankError
+from app.models.build import build_model
+from app.sharding.exchange import Exchange
+from app.sharding.plan import Plan
+from app.sharding.routing import Router
+from app.tracking.events import Evaluating, Event
+from app.training.dense import DenseModel, squared_norm
+from app.training.inputs import Copier, Step
+from app.training.job import Job
+from app.training.meter import Meter
+from app.training.metrics import BinaryMetrics
+from app.training.pipeline import Pipeline
+from app.training.preload import Preloader
+
+
+class Trainer:
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        shard: Shard,
+        world: World,
+        device: torch.device,
+        emit: Callable[[Event], None],
+    ) -> None:
+        self.plan, self.shard = plan, shard
+        self._job, self._config, self._device = job, job.config, device
+        self._channel, self._read_channel = Channel(world, "step"), Channel(world, "read")
+        self._copier, self._router = Copier(plan, device), Router(plan, Channel(world, "route"))
+        self._exchange = Exchange(plan, self._channel, device)
+        self.dense = DenseModel(build_model(job.config), job.config, self._channel, device, extras=3)
+        self._emit = emit if world.rank == 0 else lambda event: None
+        self.meter = Meter(job.config, shard, self._channel, self._emit)
+
+    def train(self) -> None:
+        Preloader(self._job, self.plan, self.shard, self._channel).run(self._emit)
+        reader = Reader(self._config, self._job.train, self._read_channel, training=True)
+        self.dense.model.train()
+        with self._pipeline(reader, self._prefetch) as pipeline:
+            self.meter.start(reader.steps, pipeline.waits)
+            for step in pipeline:
+                self._train_step(step)
+
+    def _train_step(self, step: Step) -> None:
+        assert step.prefetched is not None
+        loss = sum(self._accumulate(step, round_) for round_ in range(step.share.cut.rounds))
+        trained = [lookup for bank, lookup in zip(self.plan.banks, step.lookups, strict=True) if not bank.frozen]
+        row_square = sum(squared_norm(lookup.gradients) for lookup in trained)
+        (loss_value, rows, report), dense = self.dense.reduce([loss, row_square, self.meter.is_due()])
+        norm = math.sqrt(rows + dense)
+        if not math.isfinite(loss_value) or not math.isfinite(norm):
+            raise EmbankError(
+                f"Training diverged at step {step.share.step}: the loss is {loss_value} and the gradient norm is "
+                f"{norm}. Lower train.lr or embedding.lr, set train.clip_norm, or scale the dense columns."
+            )
+        limit = self._config.train.clip_norm
+        scale = limit / norm if limit is not None and norm > limit else 1.0
+        self.shard.update(step.prefetched, scale)
+        self.dense.update(scale)
+        self.meter.record(step.share.cut.samples, loss_value, report=report > 0)
+
+    def _accumulate(self, step: Step, round_: int) -> Tensor:
+        """Forward and backward for one micro-batch on each rank. Returns its part of the step's loss."""
+        cut, rank = step.share.cut, self._channel.rank
+        start, stop = cut.round_in_share(round_, rank)
+        sums = [bank.requires_grad_() for bank in self._pool(step, round_)]
+        loss = torch.zeros((), device=self._device)
+        if start < stop:
+            self.dense.begin_micro_batch(step.share.step, round_ * self._channel.size + rank)
+            logits = self._logits(step, sums, start, stop)
+            loss = binary_cross_entropy_with_logits(logits, step.labels[start:stop], reduction="sum") / cut.samples
+            loss.backward()
+            self.dense.end_micro_batch((stop - start) / cut.samples)
+        gradients = [torch.zeros_like(bank) if bank.grad is None else bank.grad for bank in sums]
+        gradients = self._exchange.backward(gradients, cut.sizes[round_].tolist())
+        for bank, lookup, gradient in zip(self.plan.banks, step.lookups, gradients, strict=True):
+            if not bank.frozen:
+                lookup.accumulate(*cut.round_in_step(round_), gradient)
+        return loss.detach()
+
+    @torch.no_grad()
+    def evaluate(self) -> dict[str, float | None] | None:
+        """Scores `data.eval`. The first rank gets the metrics."""
+        reader, metrics = (
+            Reader(self._config, self._job.eval, self._read_channel, training=False),
+            BinaryMetrics(),
+        )
+        self.dense.model.eval()
+        with self._pipeline(reader, self._look_up) as pipeline:
+            for step in pipeline:
+                for round_ in range(step.share.cut.rounds):
+                    start, stop = step.share.cut.round_in_share(round_, self._channel.rank)
+                    sums = self._pool(step, round_)
+                    if start < stop:
+                        logits = self._logits(step, sums, start, stop).float().cpu()
+                        if not logits.isfinite().all():
+                            raise EmbankError(
+                                "The model gave a score that is not finite. Check data.eval's dense columns."
+                            )
+                        metrics.add(logits.numpy(), step.share.batch.labels[start:stop])
+                self._emit(Evaluating(step.share.step, reader.steps))
+        return metrics.compute(self._channel)
+
+    def _pool(self, step: Step, round_: int) -> list[Tensor]:
+        """The sums of this rank's bags in a round, for each bank."""
+        cut = step.share.cut
+        partial = [lookup.pool(*cut.round_in_step(round_)) for lookup in step.lookups]
+        return self._exchange.forward(partial, cut.sizes[round_].tolist())
+
+    def _logits(self, step: Step, sums: list[Tensor], start: int, stop: int) -> Tensor:
+        pooled: dict[str, Tensor] = {}
+        for bank, vectors, scale in zip(self.plan.banks, sums, step.scales, strict=True):
+            # Shards only sum. A mean is taken here, once the parts of a row-wise bag have been added up.
+            vectors = vectors if scale is None else vectors * scale[start:stop]
+            pooled.update(zip((feature.key for feature in bank.features), vectors.unbind(1), strict=True))
+        in_order = {feature.key: pooled[feature.key] for feature in self._config.features}
+        return self.dense.model(step.dense[start:stop], in_order).reshape(stop - start)
+
+    @contextmanager
+    def _pipeline(self, reader: Reader, fetch_rows: Callable[[Step], Step]) -> Iterator[Pipeline]:
+        stages: dict[str, Callable] = {"copy": self._copier, "route": self._route, "prefetch": fetch_rows}
+        pipeline = Pipeline(reader, stages, self._config.storage.lookahead)
+        try:
+            with pipeline:
+                yield pipeline
+        except BaseException:
+            self.shard.cancel()
+            raise
+        finally:
+            pipeline.join()
+
+    def _route(self, step: Step) -> Step:
+        step.bags = self._router.route(step.share.batch.ids, step.share.cut)
+        return step
+
+    def _prefetch(self, step: Step) -> Step:
+        step.prefetched = self.shard.prefetch(step.share.step, step.bags)
+        step.lookups = step.prefetched.lookups
+        return step
+
+    def _look_up(self, step: Step) -> Step:
+        step.lookups = self.shard.look_up(step.bags)
+        return step

@@ -1,0 +1,1 @@
+"""The Ray side: the driver, the cluster and the Ray Train workers."""

@@ -1,0 +1,88 @@
+"""Joins a Ray cluster or starts a local one, and decides what each worker asks of it."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import ray
+import torch
+from ray._private.utils import get_num_cpus
+
+from app.config.schema import ClusterConfig
+from app.errors import EmbankError, InputError
+from app.workers.environment import joins_cluster
+
+_OBJECT_STORE_BYTES = 256 * 2**20  # Tensors travel by collectives, so Ray's store holds next to nothing.
+_MOST_AUTO_CPUS = 16
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: float
+    gpus: float
+
+    def workers(self, cpus: float, gpu: bool) -> int:
+        return math.floor(min(self.cpus / cpus + 1e-6, self.gpus if gpu else math.inf))
+
+
+@dataclass(frozen=True)
+class Placement:
+    cpus: float
+    gpu: bool
+    fits: bool
+
+
+def place(config: ClusterConfig, nodes: list[Node]) -> Placement:
+    gpu = config.device == "cuda" or (config.device == "auto" and sum(node.gpus for node in nodes) >= config.workers)
+
+    def fits(cpus: float) -> bool:
+        return sum(node.workers(cpus, gpu) for node in nodes) >= config.workers
+
+    if config.cpus_per_worker != "auto":
+        return Placement(config.cpus_per_worker, gpu, fits(config.cpus_per_worker))
+    fractions = [] if joins_cluster() else [hundredths / 100 for hundredths in range(99, 0, -1)]
+    # On a shared cluster, workers that do not fit wait for whole CPUs, which an autoscaler can add.
+    cpus = next(filter(fits, [*range(_MOST_AUTO_CPUS, 0, -1), *fractions]), 1)
+    return Placement(cpus, gpu, fits(cpus))
+
+
+def _shortfall(config: ClusterConfig, placement: Placement, nodes: list[Node]) -> str:
+    each = f"{placement.cpus:g} CPU{' and a GPU' if placement.gpu else ''}"
+    return (
+        f"{config.workers} workers with {each} each do not fit on "
+        f"{sum(node.cpus for node in nodes):g} CPUs and {sum(node.gpus for node in nodes):g} GPUs."
+    )
+
+
+def check_local_machine(config: ClusterConfig) -> None:
+    if joins_cluster():
+        return
+    nodes = [Node(get_num_cpus(), torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+    if not (placement := place(config, nodes)).fits:
+        remedy = "set cluster.device=cpu" if placement.gpu else "cluster.cpus_per_worker, which may be a fraction"
+        raise InputError(f"{_shortfall(config, placement, nodes)} Lower cluster.workers, or {remedy}.")
+
+
+@contextmanager
+def connect(config: ClusterConfig) -> Iterator[Placement]:
+    try:
+        if joins_cluster():
+            context = ray.init(logging_level=logging.ERROR)
+        else:
+            context = ray.init("local", logging_level=logging.ERROR, object_store_memory=_OBJECT_STORE_BYTES)
+    except ConnectionError as error:
+        raise EmbankError(f"Cannot reach Ray: {error} Unset RAY_ADDRESS to train on this machine.") from None
+    try:
+        if context.dashboard_url:
+            log.info("Ray dashboard: http://%s", context.dashboard_url)
+        resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        nodes = [Node(node.get("CPU", 0), node.get("GPU", 0)) for node in resources]
+        if not (placement := place(config, nodes)).fits:
+            log.warning("%s Waiting for the cluster to grow.", _shortfall(config, placement, nodes))
+        yield placement
+    finally:
+        ray.shutdown()

@@ -1,0 +1,17 @@
+"""Settings that Ray reads when it is imported, and that the processes it starts inherit."""
+
+import os
+
+
+def joins_cluster() -> bool:
+    """`ray job submit` sets RAY_ADDRESS, and a user may."""
+    return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+
+
+def configure_ray() -> None:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
+    if not joins_cluster():
+        # Despite its name, this is how Ray is told on any system to listen on loopback only.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"

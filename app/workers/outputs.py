@@ -1,0 +1,49 @@
+"""Settles where a run's results go, and refuses places where they would be lost."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from app.config import Config
+from app.errors import InputError
+
+
+def _disposable_folder() -> Path | None:
+    """The working directory, if it is a copy that Ray made for a job."""
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+    return Path.cwd().resolve() if (job.get("runtime_env") or {}).get("working_dir") else None
+
+
+def _refuse_if_disposable(key: str, path: str, example: str) -> None:
+    if (folder := _disposable_folder()) and Path(path).resolve().is_relative_to(folder):
+        raise InputError(
+            f"{key} is {path}, inside the job's working directory, a copy that Ray deletes afterwards. "
+            f"Give an absolute path that every node reaches, such as {key}={example}."
+        )
+
+
+def make_run_dir(config: Config) -> None:
+    _refuse_if_disposable("run.dir", config.run_dir, "/mnt/shared/runs/first")
+    try:
+        os.makedirs(config.run_dir, exist_ok=True)
+        tempfile.TemporaryFile(dir=config.run_dir).close()
+    except OSError as error:
+        raise InputError(
+            f"run.dir: cannot write to {config.run_dir}: {error.strerror}. Choose another folder."
+        ) from None
+
+
+def tracking_uri(config: Config) -> str:
+    uri = config.mlflow.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+    if not uri:
+        folder = config.run_dir if _disposable_folder() or not os.access(".", os.W_OK) else os.getcwd()
+        return f"sqlite:///{folder}/mlflow.db"
+    if uri.startswith("sqlite:///"):
+        _refuse_if_disposable("mlflow.tracking_uri", uri.removeprefix("sqlite:///"), "sqlite:////mnt/shared/mlflow.db")
+    elif uri.startswith("file:") or ("://" not in uri and uri != "databricks"):
+        raise InputError(
+            f"The tracking URI {uri!r} names a folder, which MLflow no longer supports. "
+            "Set mlflow.tracking_uri to http://HOST:PORT or sqlite:///mlflow.db."
+        )
+    return uri
