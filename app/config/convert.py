@@ -137,6 +137,6 @@ def _unknown(key: tuple[str, ...], siblings: list[str]) -> InputError:
         return InputError(f"{dotted} is not supported yet. Remove it.")
     # The nearest key of this section, unless the very name belongs to another one.
     elsewhere = [known.replace("*", "NAME") for known, _ in settings() if known.endswith(f".{name}")]
-    close = difflib.get_close_matches(name.lower(), siblings, n=1, cutoff=0.8 if elsewhere else 0)
-    nearest = ".".join([*section, close[0]]) if close else " or ".join(elsewhere)
+    (close,) = difflib.get_close_matches(name.lower(), siblings, n=1, cutoff=0)
+    nearest = " or ".join(elsewhere) or ".".join([*section, close])
     return InputError(f"Unknown key {dotted}. Did you mean {nearest}? Known here: {', '.join(siblings)}.")

@@ -19,6 +19,9 @@ F32 = np.float32
 
 @functools.cache
 def has_fbgemm() -> bool:
+    root = logging.getLogger()
+    level = root.level
+    root.setLevel(max(level, logging.WARNING))  # FBGEMM announces each of its libraries there.
     try:
         import fbgemm_gpu  # noqa: F401 - registers the operators
     except (ImportError, OSError) as error:
@@ -26,6 +29,8 @@ def has_fbgemm() -> bool:
             "FBGEMM did not load (%s), so torch pools instead. The `cpu` extra installs it.", error
         )
         return False
+    finally:
+        root.setLevel(level)
     return True
 
 

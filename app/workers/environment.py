@@ -11,7 +11,9 @@ def joins_cluster() -> bool:
 def configure_ray() -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
+    os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # Nothing acts on its notice.
     if not joins_cluster():
         # Despite its name, this is how Ray is told on any system to listen on loopback only.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Torch warns when loopback has no DNS name.

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.train import RunConfig, ScalingConfig
+from ray.train import LoggingConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -48,7 +48,9 @@ def launch(job: Job, placement: Placement, ray_folder: str, send: Callable[[Even
             use_gpu=placement.gpu,
             resources_per_worker={"CPU": placement.cpus, **({"GPU": 1} if placement.gpu else {})},
         ),
-        run_config=RunConfig(name=f"{name}-{uuid.uuid4().hex[:6]}", storage_path=ray_folder),
+        run_config=RunConfig(
+            name=f"{name}-{uuid.uuid4().hex[:6]}", storage_path=ray_folder, logging_config=LoggingConfig("WARNING")
+        ),
     )
 
     def relay() -> EmbankError | None:

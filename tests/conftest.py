@@ -1,0 +1,50 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ.pop("RAY_ADDRESS", None)
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def shared_data():
+    """Real data sets that are not part of the repository."""
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs ../shared/data")
+    return folder
+
+
+@pytest.fixture
+def mount(tmp_path):
+    """Mounts a small file system of the test's own."""
+    folder = tmp_path / "mounted"
+
+    def mount_as(kind, options="rw"):
+        folder.mkdir()
+        if subprocess.run(["mount", "-t", kind, "-o", options, kind, folder], capture_output=True).returncode:
+            pytest.skip("needs permission to mount")
+        return folder
+
+    yield mount_as
+    if folder.is_mount():
+        subprocess.run(["umount", "--lazy", folder], check=True)

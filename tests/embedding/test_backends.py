@@ -1,0 +1,128 @@
+"""One contract for every back end, with expected values from loops, formulas and FBGEMM."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from app.config import EmbeddingConfig
+from app.embedding.cpu import CpuBackend, has_fbgemm
+from app.embedding.optimizers import Update, row_layout, state_width
+from app.embedding.reference import DeviceBags, TorchBackend
+
+needs_fbgemm = pytest.mark.skipif(not has_fbgemm(), reason="needs FBGEMM")
+
+
+@pytest.fixture(params=["fast", "torch", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request):
+    device = torch.device("cuda" if request.param == "cuda" else "cpu")
+    return CpuBackend() if request.param == "fast" else TorchBackend(device)
+
+
+def bags_of(backend, lists, weights=None):
+    offsets = np.cumsum([0, *map(len, lists)])
+    indices = np.array([row for bag in lists for row in bag], np.int64)
+    return DeviceBags(*map(backend.tensor, (offsets, indices)), None if weights is None else backend.tensor(weights))
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.lists(st.integers(0, 8), max_size=6), max_size=7), st.sampled_from([1, 4, 6, 130]), st.booleans())
+def test_pooling_and_its_gradient_match_a_loop(backend, lists, dim, weighted):
+    rng, count = np.random.default_rng(dim), sum(map(len, lists))
+    rows, upstream = rng.random((9, dim), np.float32), rng.random((len(lists), dim), np.float32)
+    weights = rng.random(count, np.float32) if weighted else np.ones(count, np.float32)
+    sums, gradients, each_weight = np.zeros_like(upstream), np.ones_like(rows), iter(weights)
+    for bag, members in enumerate(lists):
+        for row, weight in zip(members, each_weight, strict=False):
+            sums[bag] += weight * rows[row]
+            gradients[row] += weight * upstream[bag]
+    bags = bags_of(backend, lists, weights if weighted else None)
+    np.testing.assert_allclose(backend.pool(backend.tensor(rows), bags).cpu(), sums, rtol=1e-6)
+    accumulated = backend.tensor(np.ones_like(rows))
+    backend.accumulate(accumulated, bags, backend.tensor(upstream))
+    np.testing.assert_allclose(accumulated.cpu(), gradients, rtol=1e-6)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "rowwise_adagrad", "partial_rowwise_adam"])
+@pytest.mark.parametrize("dim", [1, 6, 64])
+def test_updates_follow_the_formula_and_leave_other_rows_alone(backend, optimizer, dim):
+    rng, slots = np.random.default_rng(0), np.array([5, 0, 3])
+    weights, state = rng.random((7, dim), np.float32), rng.random((7, state_width(optimizer, dim)), np.float32)
+    gradients = rng.standard_normal((3, dim), np.float32)
+    tensors = [backend.tensor(array.copy()) for array in (weights, state, slots, gradients)]
+    backend.update(*tensors, Update(EmbeddingConfig(optimizer, lr=0.1, eps=0.01), step=3, scale=0.5))
+
+    for slot, g in zip(slots, gradients.astype(np.float64) * 0.5, strict=True):
+        if optimizer == "rowwise_adagrad":
+            state[slot] += np.mean(g**2)
+            g = g / (np.sqrt(state[slot]) + 0.01)
+        elif optimizer == "partial_rowwise_adam":
+            state[slot] = [0.999 * state[slot, 0] + 0.001 * np.mean(g**2), *(0.9 * state[slot, 1:] + 0.1 * g)]
+            g = state[slot, 1:] / (1 - 0.9**3) / (np.sqrt(state[slot, 0] / (1 - 0.999**3)) + 0.01)
+        weights[slot] -= 0.1 * g
+    np.testing.assert_allclose(tensors[0].cpu(), weights, atol=1e-6)
+    np.testing.assert_allclose(tensors[1].cpu(), state, atol=1e-6)
+
+
+@needs_fbgemm
+def test_rowwise_adagrad_agrees_with_fbgemm_s_own_tbe(backend):
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+    from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+    from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+        ComputeDevice,
+        SplitTableBatchedEmbeddingBagsCodegen,
+    )
+
+    tbe = SplitTableBatchedEmbeddingBagsCodegen(
+        [(30, 8, EmbeddingLocation.HOST, ComputeDevice.CPU)],
+        optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+        learning_rate=0.05,
+        eps=1e-8,
+    )
+    rng = np.random.default_rng(0)
+    weights, state = (backend.tensor(x) for x in (rng.random((30, 8), np.float32), np.zeros((30, 1), np.float32)))
+    tbe.split_embedding_weights()[0].copy_(weights)
+    for step in range(1, 21):
+        bags = bags_of(backend, [rng.integers(30, size=rng.integers(5)) for _ in range(16)])
+        upstream = backend.tensor(rng.standard_normal((16, 8), np.float32))
+        tbe(bags.indices.cpu(), bags.offsets.cpu()).backward(upstream.cpu())
+        gradients, used = torch.zeros_like(weights), bags.indices.unique()
+        backend.accumulate(gradients, bags, upstream)
+        backend.update(weights, state, used, gradients[used], Update(EmbeddingConfig(), step))
+    torch.testing.assert_close(weights.cpu(), tbe.split_embedding_weights()[0], rtol=0, atol=1e-5)
+    torch.testing.assert_close(state[:, 0].cpu(), tbe.split_optimizer_states()[0][0])
+
+
+@needs_fbgemm
+def test_cpu_pooling_is_one_call_of_fbgemm_s_operator():
+    backend = CpuBackend()
+    with torch.profiler.profile() as profile:
+        backend.pool(torch.ones(3, 4), bags_of(backend, [[0, 1], [2]]))
+    assert [event.name for event in profile.events()].count("fbgemm::dense_embedding_codegen_lookup_function") == 1
+
+
+@needs_fbgemm
+@pytest.mark.parametrize("dim", [4, 6, 64, 130])
+def test_row_widths_agree_with_fbgemm(dim):
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+
+    for ours, theirs in [
+        ("sgd", EmbOptimType.EXACT_SGD),
+        ("rowwise_adagrad", EmbOptimType.EXACT_ROWWISE_ADAGRAD),
+        ("partial_rowwise_adam", EmbOptimType.PARTIAL_ROWWISE_ADAM),
+    ]:
+        assert row_layout(EmbeddingConfig(ours), dim).row_bytes == 4 * dim + theirs.state_size_nbytes(dim)
+        assert row_layout(EmbeddingConfig(ours, offload_optimizer_state=False), dim).row_bytes == 4 * dim
+
+
+@pytest.mark.parametrize(
+    "make", [CpuBackend, pytest.param(lambda: TorchBackend(torch.device("cuda")), marks=pytest.mark.gpu)]
+)
+def test_offsets_do_not_overflow_past_two_to_the_31_numbers(make):
+    backend, rows, dim = make(), 2**24 + 8, 128
+    weights, last = backend.allocate(rows, dim), np.array([rows - 1])
+    backend.write_rows(weights, last, np.full((1, dim), 3, np.float32))
+    gradient, sgd = backend.tensor(np.ones((1, dim), np.float32)), Update(EmbeddingConfig("sgd", lr=1), 1)
+    backend.update(weights, backend.allocate(rows, 0), backend.tensor(last), gradient, sgd)
+    assert backend.pool(weights, bags_of(backend, [[rows - 1, rows - 1]])).tolist() == [[4] * dim]

@@ -1,0 +1,67 @@
+"""Users' models. They import nothing from `app`."""
+
+import torch
+from torch import nn
+
+
+class Smooth(nn.Module):
+    """No ReLU, which could flip on a rounding difference. Its first weights come from its own generator."""
+
+    def __init__(self, dense_dim, feature_dims, hidden=8, dropout=0.0, batch_norm=False):
+        super().__init__()
+        self.features = sorted(feature_dims)
+        self.layers = nn.Sequential(
+            nn.Linear(dense_dim + sum(feature_dims.values()), hidden, bias=not batch_norm),
+            nn.BatchNorm1d(hidden) if batch_norm else nn.Identity(),
+            nn.Tanh(),
+            nn.Dropout(dropout),
+            nn.Linear(hidden, 1),
+        )
+        generator = torch.Generator().manual_seed(7)
+        for parameter in self.parameters():
+            parameter.data.uniform_(-0.5, 0.5, generator=generator)
+
+    def forward(self, dense, pooled):
+        return self.layers(torch.cat([dense, *(pooled[name] for name in self.features)], dim=1))[:, 0]
+
+
+class Probe(nn.Module):
+    """Its logit is always 0, so a sample labelled 0 has the gradient 1/2 before the mean over the step.
+
+    The gradient of each pooled number is that times the first dense column, and the bias's is that times `pull`.
+    """
+
+    def __init__(self, dense_dim, feature_dims, pull=0.0):
+        super().__init__()
+        self.bias, self.pull = nn.Parameter(torch.zeros(())), pull
+
+    def forward(self, dense, pooled):
+        logits = dense[:, 0] * sum(vector.sum(dim=1) for vector in pooled.values()) + self.pull * self.bias
+        return logits - logits.detach()
+
+
+class Recorder(nn.Module):
+    """Keeps what it is given."""
+
+    def __init__(self, dense_dim, feature_dims):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, dense, pooled):
+        self.seen.append((self.training, dense.tolist(), {name: x.tolist() for name, x in pooled.items()}))
+        return sum(vector.sum(dim=1) for vector in pooled.values()) / 100
+
+
+class NanAt(Smooth):
+    def __init__(self, dense_dim, feature_dims, step):
+        super().__init__(dense_dim, feature_dims)
+        self.left = step
+
+    def forward(self, dense, pooled):
+        self.left -= self.training
+        return super().forward(dense, pooled) * (float("nan") if self.left == 0 else 1)
+
+
+class WrongShape(Smooth):
+    def forward(self, dense, pooled):
+        return torch.zeros(len(dense), 2)

@@ -1,0 +1,125 @@
+"""The model that Embank must produce, in plain PyTorch and Python. It shares no code with `app`."""
+
+import pyarrow.parquet as pq
+import torch
+import xxhash
+
+from tests.support.models import Smooth
+
+MASK = 2**64 - 1
+
+
+def signed(number):
+    return (number + 2**63) % 2**64 - 2**63
+
+
+def id_of(value):
+    if isinstance(value, str):
+        try:
+            if str(int(value)) == value and -(2**63) <= int(value) <= MASK:
+                return signed(int(value))
+        except ValueError:
+            pass
+        return signed(xxhash.xxh64_intdigest(value.encode()))
+    return signed(int(value))
+
+
+def splitmix(x):
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & MASK
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & MASK
+    return x ^ x >> 31
+
+
+def first_value(seed, table, row_id, dim, scale=0.05):
+    """The formula in docs/training.md."""
+    stream = splitmix(xxhash.xxh64_intdigest(f"{seed}/table/{table}".encode()) ^ row_id & MASK)
+    draws = [splitmix(stream + column * 0x9E3779B97F4A7C15 & MASK) >> 40 for column in range(1, dim + 1)]
+    return torch.tensor([((draw + 0.5) / 2**23 - 1) * scale for draw in draws])
+
+
+def bag(sample, column, weight_column):
+    ids = sample[column] if isinstance(sample[column], list) else [sample[column]]
+    weights = sample[weight_column] if weight_column else [1.0] * len(ids)
+    return [(id_of(value), weights[i]) for i, value in enumerate(ids) if value is not None]
+
+
+class PlainModel:
+    """Trains a config, given as a dict, on whole batches in file order."""
+
+    def __init__(self, tree):
+        self.tree, self.tables = tree, tree["tables"]
+        self.embedding = {"optimizer": "rowwise_adagrad", "lr": 0.05, "eps": 1e-8, **tree.get("embedding", {})}
+        columns = [column for table in self.tables.values() for column in table["features"]]
+        self.features = {
+            column if columns.count(column) == 1 else f"{column}@{name}": (name, column)
+            for name, table in self.tables.items()
+            for column in table["features"]
+        }
+        dims = {key: self.tables[name]["dim"] for key, (name, _) in self.features.items()}
+        self.model = Smooth(len(tree["data"]["dense"]), dims)
+        optimizers = {"adam": "Adam", "adamw": "AdamW", "adagrad": "Adagrad", "sgd": "SGD"}
+        optimizer = getattr(torch.optim, optimizers[tree["train"].get("optimizer", "adam")])
+        self.optimizer = optimizer(self.model.parameters(), lr=tree["train"].get("lr", 0.001))
+        self.rows, self.first, self.second, self.losses = {}, {}, {}, []
+
+    def logits(self, samples, row_of):
+        pooled = {}
+        for key, (name, column) in self.features.items():
+            table, vectors = self.tables[name], []
+            for sample in samples:
+                pairs = bag(sample, column, table.get("weights", {}).get(column))
+                total = sum((weight * row_of(name, id_) for id_, weight in pairs), torch.zeros(table["dim"]))
+                if table.get("pooling") == "mean":
+                    divisor = sum(weight for _, weight in pairs)
+                    total = total / divisor if divisor else total * 0
+                vectors.append(total)
+            pooled[key] = torch.stack(vectors)
+        dense = torch.tensor([[sample[name] or 0.0 for name in self.tree["data"]["dense"]] for sample in samples])
+        return self.model(dense, pooled)
+
+    def step(self, samples):
+        used = {}
+
+        def row_of(name, row_id):
+            if (name, row_id) not in self.rows:
+                self.rows[name, row_id] = first_value(0, name, row_id, self.tables[name]["dim"])
+            return used.setdefault((name, row_id), self.rows[name, row_id].clone().requires_grad_())
+
+        labels = torch.tensor([float(sample[self.tree["data"]["label"]]) for sample in samples])
+        loss = torch.nn.functional.binary_cross_entropy_with_logits(self.logits(samples, row_of), labels)
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.losses.append(loss.item())
+        if limit := self.tree["train"].get("clip_norm"):
+            everything = [*self.model.parameters(), *used.values()]
+            norm = torch.cat([tensor.grad.flatten() for tensor in everything]).norm()
+            for tensor in everything:
+                tensor.grad *= min(1, limit / norm)
+        self.optimizer.step()
+        for key, row in used.items():
+            self.rows[key] = self.rows[key] - self.embedding["lr"] * self.direction(key, row.grad)
+
+    def direction(self, key, gradient):
+        kind, eps, step = self.embedding["optimizer"], self.embedding["eps"], len(self.losses)
+        if kind == "sgd":
+            return gradient
+        if kind == "rowwise_adagrad":
+            self.second[key] = self.second.get(key, 0) + gradient.square().mean()
+            return gradient / (self.second[key].sqrt() + eps)
+        self.first[key] = 0.9 * self.first.get(key, 0) + 0.1 * gradient
+        self.second[key] = 0.999 * self.second.get(key, 0) + 0.001 * gradient.square().mean()
+        return self.first[key] / (1 - 0.9**step) / ((self.second[key] / (1 - 0.999**step)).sqrt() + eps)
+
+    def train(self):
+        samples, size = pq.read_table(self.tree["data"]["train"]).to_pylist(), self.tree["train"]["batch_size"]
+        for _ in range(self.tree["train"].get("epochs", 1)):
+            for start in range(0, len(samples), size):
+                self.step(samples[start : start + size])
+        return self
+
+    @torch.no_grad()
+    def score(self, path):
+        """Logits and labels. An id that was never trained adds zeros."""
+        samples = pq.read_table(path).to_pylist()
+        logits = self.logits(samples, lambda name, row_id: self.rows.get((name, row_id), 0))
+        return logits.numpy(), [sample[self.tree["data"]["label"]] for sample in samples]

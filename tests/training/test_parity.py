@@ -1,0 +1,155 @@
+"""The same model as plain PyTorch, however the run is laid out."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import log_loss, roc_auc_score
+
+from app.tracking.events import Progress
+from tests.support.clicks import STEPS, click_config, write_clicks
+from tests.support.plain import PlainModel
+from tests.support.ranks import total, train
+
+TOLERANCE = 1e-5
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_clicks(tmp_path_factory.mktemp("clicks") / "train.parquet")
+
+
+@functools.cache
+def _plain(text):
+    return PlainModel(json.loads(text)).train()
+
+
+def plain(tree):
+    return _plain(json.dumps(tree))
+
+
+def assert_same_model(trained, expected):
+    assert trained.rows.keys() == expected.rows.keys()
+    assert total(trained, "rows") == len(expected.rows)
+    worst = max(np.abs(trained.rows[key] - row.numpy()).max() for key, row in expected.rows.items())
+    assert worst <= TOLERANCE
+    torch.testing.assert_close(trained.dense, expected.model.state_dict(), rtol=0, atol=TOLERANCE)
+    losses = [loss for event in trained.events if isinstance(event, Progress) for loss in event.losses]
+    np.testing.assert_allclose(losses, expected.losses, rtol=0, atol=TOLERANCE)
+
+
+def assert_same_bits(first, second):
+    np.testing.assert_equal(first.rows, second.rows)
+    np.testing.assert_equal(first.state, second.state)
+    torch.testing.assert_close(first.dense, second.dense, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("init", ["lazy", "bulk"])
+@pytest.mark.parametrize("state", ["offloaded", "resident"])
+@pytest.mark.parametrize("cache", ["tiny", "ample"])
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])
+@pytest.mark.parametrize("accumulation", [1, 4])
+@pytest.mark.parametrize("workers", [1, 2, 3])
+def test_twenty_steps_agree_with_plain_pytorch(data, device, workers, accumulation, sharding, cache, state, init):
+    expected = plain(click_config(data))
+    trained = train(
+        click_config(data, sharding),
+        f"cluster.workers={workers}",
+        f"train.accumulation_steps={accumulation}",
+        f"storage.cache_size={'4KiB' if cache == 'tiny' else '64MiB'}",
+        f"embedding.offload_optimizer_state={state == 'offloaded'}",
+        f"storage.bulk_init_chunk_size={'2KiB' if init == 'bulk' else 0}",
+        keys=expected.rows,
+        device=device,
+    )
+    assert trained.summary.steps == STEPS
+    assert_same_model(trained, expected)
+    assert (total(trained, "evictions") > 0) == (cache == "tiny")
+    assert (total(trained, "ssd_read_bytes") > 0) == (cache == "tiny" or init == "bulk")
+
+
+@pytest.mark.parametrize("clip_norm", [None, 0.2])
+@pytest.mark.parametrize(
+    ("rows", "dense"),
+    [("sgd", "sgd"), ("partial_rowwise_adam", "adamw"), ("rowwise_adagrad", "adagrad")],
+)
+def test_every_optimizer_agrees_with_its_formula(data, device, rows, dense, clip_norm):
+    tree = click_config(data) | {"embedding": {"optimizer": rows, "lr": 0.02}}
+    tree["train"] |= {"optimizer": dense, "clip_norm": clip_norm}
+    expected = plain(tree)
+    layout = "cluster.workers=2", "train.accumulation_steps=2", "storage.cache_size=7KiB"
+    assert_same_model(train(tree, *layout, keys=expected.rows, device=device), expected)
+
+
+@pytest.mark.parametrize("optimizer", ["rowwise_adagrad", "sgd", "partial_rowwise_adam"])
+def test_cache_size_offloading_bulk_init_and_lookahead_change_no_bit(data, device, optimizer):
+    run = functools.partial(
+        train,
+        click_config(data),
+        f"embedding.optimizer={optimizer}",
+        "cluster.workers=2",
+        "data.shuffle=true",
+        "train.epochs=2",
+        keys=plain(click_config(data)).rows,
+        device=device,
+    )
+    ample = run()
+    assert_same_bits(ample, run("storage.cache_size=7KiB"))
+    assert_same_bits(ample, run("storage.cache_size=4KiB", "embedding.offload_optimizer_state=false"))
+    assert_same_bits(ample, run("storage.cache_size=7KiB", "storage.bulk_init_chunk_size=1KiB", "storage.lookahead=0"))
+
+
+def test_tables_sixteen_times_the_cache_give_the_same_model(data):
+    keys = plain(click_config(data)).rows
+    ample = train(click_config(data), "train.batch_size=4", keys=keys)
+    size = sum(row.nbytes + ample.state[key].nbytes for key, row in ample.rows.items()) // 16
+    assert_same_bits(ample, train(click_config(data), "train.batch_size=4", f"storage.cache_size={size}", keys=keys))
+
+
+def test_a_shuffled_run_does_not_depend_on_the_workers(data):
+    keys, shuffled = plain(click_config(data)).rows, ("data.shuffle=true", "data.window=100", "data.shuffle_streams=3")
+    one = train(click_config(data), *shuffled, keys=keys)
+    three = train(click_config(data), *shuffled, "cluster.workers=3", "train.accumulation_steps=2", keys=keys)
+    torch.testing.assert_close(three.rows, one.rows, rtol=0, atol=TOLERANCE)
+    torch.testing.assert_close(three.dense, one.dense, rtol=0, atol=TOLERANCE)
+
+
+def test_dropout_and_batch_norm_follow_the_micro_batches_not_the_workers(data, device):
+    run = functools.partial(
+        train,
+        click_config(data),
+        "model.options={dropout: 0.3, batch_norm: true}",
+        keys=plain(click_config(data)).rows,
+        device=device,
+    )
+    one = run("train.accumulation_steps=4")
+    two = run("train.accumulation_steps=2", "cluster.workers=2", processes=True)
+    torch.testing.assert_close(two.rows, one.rows, rtol=0, atol=TOLERANCE)
+    torch.testing.assert_close(two.dense, one.dense, rtol=0, atol=TOLERANCE)
+    assert one.dense["layers.1.num_batches_tracked"] == STEPS
+    assert one.dense["layers.1.running_mean"].abs().min() > 0
+
+
+@pytest.mark.parametrize(("workers", "init"), [(1, 0), (3, "2KiB")])
+def test_evaluation_agrees_with_scikit_learn_and_makes_no_row(data, tmp_path, device, workers, init):
+    evaluation = write_clicks(tmp_path / "eval.parquet", samples=121, seed=1)
+    expected = plain(click_config(data))
+    logits, labels = expected.score(evaluation)
+    every_user = [("user", i) for i in range(300)]
+    trained = train(
+        click_config(data),
+        f"data.eval={evaluation}",
+        f"cluster.workers={workers}",
+        f"storage.bulk_init_chunk_size={init}",
+        "storage.cache_size=4KiB",
+        keys={*expected.rows, *every_user},
+        device=device,
+    )
+    assert trained.summary.eval == {
+        "auc": pytest.approx(roc_auc_score(labels, logits), abs=1e-6),
+        "logloss": pytest.approx(log_loss(labels, 1 / (1 + np.exp(-logits))), abs=TOLERANCE),
+        "samples": 121,
+    }
+    assert_same_model(trained, expected)
