@@ -127,9 +127,9 @@ def test_a_truncated_segment_is_reported_with_its_file(disk):
 
 def test_a_full_disk_is_reported_with_the_path_and_the_cause(mount):
     folder = mount("tmpfs", "size=256k")
-    with closing(make_store(Disk(folder))) as store:
-        with pytest.raises(StorageError, match=f"Cannot write {folder}/.*No space left on device.*storage.dir"):
-            put(store, range(10_000), 1)
+    message = f"Cannot write {folder}/.*No space left on device.*storage.dir"
+    with closing(make_store(Disk(folder))) as store, pytest.raises(StorageError, match=message):
+        put(store, range(10_000), 1)
 
 
 def test_a_file_system_without_direct_io_falls_back_to_threads(mount):

@@ -1,0 +1,84 @@
+"""Real processes for tests: the `embank` command, an MLflow server and a Ray head."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+
+
+def environment(**extra):
+    return {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **extra}
+
+
+def embank(*arguments, cwd, **extra):
+    command = [BIN / "embank", *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=environment(**extra), capture_output=True, text=True)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.1)
+    return result
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+def family(pid):
+    with suppress(psutil.NoSuchProcess):
+        return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    return []
+
+
+@contextmanager
+def running(command, log, cwd=None, **extra):
+    """Starts a process, and ends it and its descendants afterwards."""
+    with open(log, "a") as output:
+        process = subprocess.Popen(
+            list(map(str, command)), cwd=cwd, env=environment(**extra), stdout=output, stderr=output
+        )
+    try:
+        yield process
+    finally:
+        for member in family(process.pid) if process.poll() is None else []:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()
+
+
+@contextmanager
+def mlflow_server(folder, port):
+    command = [BIN / "mlflow", "server", "--backend-store-uri", f"sqlite:///{folder}/server.db", "--workers", 1]
+    command += ["--host", "127.0.0.1", "--port", port]
+    with running(command, folder / "mlflow.log", folder, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false"):
+        wait_until(lambda: is_listening(port))
+        yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def ray_head(folder, *options):
+    """Yields the environment that a client of this cluster needs."""
+    port, dashboard = free_port(), free_port()
+    access = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
+    command = [BIN / "ray", "start", "--head", "--block", "--port", port, "--dashboard-port", dashboard, *options]
+    command += ["--object-store-memory", 2**27, "--disable-usage-stats"]
+    with running(command, folder / "ray.log", folder, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", **access):
+        wait_until(lambda: "Ray runtime started" in (folder / "ray.log").read_text())
+        yield {**access, "RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}

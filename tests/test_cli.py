@@ -1,0 +1,62 @@
+"""The command, up to the point where Ray would start."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.clicks import click_config, write_clicks
+from tests.support.servers import ROOT, embank
+
+
+def imported_by(*arguments, cwd):
+    command = [sys.executable, "-X", "importtime", "-m", "app", *arguments]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    return done, {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_help_imports_nothing_heavy():
+    done, modules = imported_by("--help", cwd=ROOT)
+    assert "train" in done.stdout
+    assert "typer" in modules
+    assert not modules & {"torch", "ray", "mlflow", "numba", "pyarrow", "numpy"}
+
+
+def test_the_engine_imports_without_ray_mlflow_or_fbgemm():
+    blocked = "import sys; sys.modules.update(ray=None, mlflow=None, fbgemm_gpu=None, pydantic=None)"
+    use = "import app.training.rank, app.embedding.cpu as cpu; assert not cpu.has_fbgemm()"
+    done = subprocess.run([sys.executable, "-c", f"{blocked}; {use}"], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "torch pools instead" in done.stderr
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tree = click_config(write_clicks(tmp_path / "train.parquet")) | {"model": {}}
+    (tmp_path / "run.yaml").write_text(json.dumps(tree))
+    return tmp_path
+
+
+def test_a_missing_column_is_found_before_ray_is_imported(folder):
+    done, modules = imported_by("train", "run.yaml", "data.label=click", cwd=folder)
+    assert done.returncode == 2
+    assert "Its columns are: user, item, history, dwell, tags, price, clicked." in done.stderr
+    assert "ray" not in modules
+    assert not (folder / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.epoch=2", "Did you mean train.epochs?"),
+        ("cluster={workers: 1000, cpus_per_worker: 64, device: cpu}", "do not fit"),
+        ("run.dir=run.yaml/inside", "run.dir: cannot write to"),
+        ("mlflow.tracking_uri=./mlruns", "names a folder"),
+    ],
+)
+def test_wrong_input_exits_with_2_and_one_line(folder, override, message):
+    done = embank("train", "run.yaml", override, cwd=folder)
+    assert (done.returncode, done.stdout) == (2, "")
+    (line,) = done.stderr.splitlines()
+    assert message in line

@@ -1,0 +1,69 @@
+"""`embank` on a cluster started with `ray start --head`."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support.clicks import click_config, write_clicks
+from tests.support.plain import PlainModel
+from tests.support.servers import BIN, ROOT, embank, environment, ray_head
+
+pytestmark = pytest.mark.ray
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with ray_head(tmp_path_factory.mktemp("ray"), "--num-cpus", 2) as access:
+        yield access
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A user's folder, with their config, data and model."""
+    folder = tmp_path / "project"
+    folder.mkdir()
+    write_clicks(folder / "train.parquet")
+    shutil.copy(ROOT / "tests/support/models.py", folder / "my_models.py")
+    tree = click_config("train.parquet") | {"model": {"name": "my_models:Smooth"}, "cluster": {"workers": 2}}
+    (folder / "run.yaml").write_text(json.dumps(tree))
+    return folder
+
+
+def submit(cluster, project, *overrides):
+    shutil.copytree(ROOT / "app", project / "app")
+    command = [BIN / "ray", "job", "submit", "--working-dir", ".", "--", "python", "-m", "app", "train", "run.yaml"]
+    return subprocess.run(
+        [*command, *overrides], cwd=project, env=environment(**cluster), capture_output=True, text=True
+    )
+
+
+def test_a_submitted_job_trains_the_same_model_as_plain_pytorch(cluster, project, tmp_path):
+    done = submit(cluster, project, f"run.dir={tmp_path}/run", f"storage={{dir: {tmp_path}/ssd, cache_size: 4KiB}}")
+    assert done.returncode == 0, done.stdout + done.stderr
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    assert summary["loss"] == pytest.approx(
+        PlainModel(click_config(project / "train.parquet")).train().losses[-1], abs=1e-5
+    )
+    assert summary["tables"]["item"]["ssd_read_bytes"] > 0
+    assert summary["mlflow_run_id"]
+    assert (tmp_path / "run/mlflow.db").exists()
+    assert not list((tmp_path / "ssd").iterdir())
+
+
+def test_a_job_that_would_write_into_its_disposable_copy_is_refused(cluster, project):
+    done = submit(cluster, project)
+    assert done.returncode != 0
+    assert "Give an absolute path that every node reaches" in done.stdout
+
+
+def test_a_failure_on_one_worker_ends_the_run_with_its_message(cluster, project, tmp_path):
+    one_big_table = "tables={item: {dim: 64, features: [item], sharding: table_wise}}"
+    done = embank(
+        "train", "run.yaml", one_big_table, f"storage={{dir: {tmp_path}/ssd, cache_size: 1KiB}}", cwd=project, **cluster
+    )
+    assert done.returncode == 2, done.stderr
+    assert "storage.cache_size is too small: step 1 needs" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert not list((tmp_path / "ssd").iterdir())
