@@ -1,8 +1,9 @@
-"""An iterator that runs on its own thread, a bounded distance ahead of its reader."""
+"""Work on other threads. They are daemons, because any may be in a collective with a rank that has failed."""
 
 import queue
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -12,8 +13,21 @@ class ClosedError(Exception):
     """The other side has stopped, so this wait would never end."""
 
 
+def in_background(work: Callable[[], T], name: str) -> Future[T]:
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return outcome
+
+
 class Background(Iterator[T]):
-    """While the reader works on item `n`, the thread may make items up to `n + ahead`.
+    """An iterator on its own thread. While the reader works on item `n`, the thread may make items up to `n + ahead`.
 
     An error reaches the reader in its turn, after every item that came before it.
     """
@@ -22,7 +36,6 @@ class Background(Iterator[T]):
         self._permits = threading.Semaphore(ahead)
         self._ready: queue.SimpleQueue[tuple[T] | BaseException] = queue.SimpleQueue()
         self._closed = False
-        # A daemon, because it may be in a collective with a rank that has failed.
         self._thread = threading.Thread(target=self._produce, args=(iter(items),), name=name, daemon=True)
         self._thread.start()
 

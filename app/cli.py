@@ -1,5 +1,7 @@
 """The `embank` command. Each command imports what it needs, so that `--help` answers at once."""
 
+import itertools
+import json
 import logging
 import sys
 from pathlib import Path
@@ -8,6 +10,7 @@ from typing import Annotated
 import typer
 
 from app.errors import EmbankError
+from app.uris import without_credentials
 
 cli = typer.Typer(
     help="Train recommendation models whose embedding tables are larger than memory.",
@@ -39,7 +42,28 @@ def demo(overrides: Overrides = None) -> None:
     from app.data.synthetic import demo_config, write_click_log
 
     write_click_log(Path("data/demo"))
-    train(demo_config(), overrides)
+    # A folder that holds a finished run would be resumed, with nothing left to train.
+    folders = (Path("runs", f"demo-{number}" if number > 1 else "demo") for number in itertools.count(1))
+    train(demo_config(), [f"run.dir={next(folder for folder in folders if not folder.exists())}", *(overrides or [])])
+
+
+@cli.command()
+def inspect(
+    run: Annotated[str, typer.Argument(help="A run's folder (run.dir), local or a URI.")],
+    verify: Annotated[bool, typer.Option("--verify", help="Read every checksum.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show a run's checkpoints, tables, rows and sizes."""
+    from app.checkpoint.inspection import inspect_run, print_report
+    from app.config.convert import to_location
+
+    report = inspect_run(to_location(run), verify)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print_report(report)
+    if report["problems"]:
+        raise EmbankError("\n".join(report["problems"]))
 
 
 @cli.command()
@@ -57,7 +81,7 @@ class _CurrentStderr(logging.Handler):
     """A progress bar replaces `sys.stderr` while it shows, to keep other lines above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+        print(without_credentials(self.format(record)), file=sys.stderr, flush=True)
 
 
 def main() -> None:

@@ -1,14 +1,18 @@
 """The collectives that ranks use, over gloo. With one rank they cost nothing."""
 
+import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+
+from app.errors import TransientError
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,34 @@ class World:
     address: str = "127.0.0.1"
     timeout_seconds: float = 1800
     ranks_on_host: int = 1
+    shard_actors: int = 0
+    """How many of the last ranks hold rows and no samples. If none, every rank has both."""
+    channels: list["Channel"] = field(default_factory=list)
+
+    def close(self) -> None:
+        """Closes this rank's connections, so that ranks which wait for it fail instead of hanging."""
+        while self.channels:
+            self.channels.pop().close()
+
+    @property
+    def trainers(self) -> int:
+        return self.size - self.shard_actors
+
+    @property
+    def first_shard(self) -> int:
+        return self.trainers if self.shard_actors else 0
+
+    @property
+    def has_samples(self) -> bool:
+        return self.rank < self.trainers
+
+
+@contextmanager
+def losing_peers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TransientError(f"Lost contact with another worker or shard: {str(error).splitlines()[0]}") from None
 
 
 class Channel:
@@ -40,19 +72,34 @@ class Channel:
         else:
             options._devices = [gloo.create_device(hostname=world.address)]
         store = dist.PrefixStore(name, world.store)
-        self._group = gloo(store, self.rank, self.size, options)
+        with losing_peers():
+            self._group = gloo(store, self.rank, self.size, options)
+        world.channels.append(self)
+
+    def close(self) -> None:
+        self._group = None
+
+    def _run(self, collective: str, *arguments: Any) -> None:
+        # This reference keeps the group open through a `close` on another thread.
+        if (group := self._group) is None:
+            raise TransientError("This rank has left its peers.")
+        try:
+            with losing_peers():
+                getattr(group, collective)(*arguments).wait()
+        finally:
+            del group  # Or the traceback would keep its connections open.
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Adds the tensor up over all ranks, in place."""
         if self.size > 1:
-            self._group.allreduce([tensor]).wait()
+            self._run("allreduce", [tensor])
         return tensor
 
     def copy_from_first(self, tensor: torch.Tensor) -> None:
         """Gives every rank the first rank's values, in place."""
         if self.size > 1:
             staged = tensor.detach().contiguous()
-            self._group.broadcast([staged]).wait()
+            self._run("broadcast", [staged])
             tensor.detach().copy_(staged)
 
     def swap(self, outgoing: Sequence[torch.Tensor], incoming_sizes: Sequence[int]) -> list[torch.Tensor]:
@@ -64,10 +111,15 @@ class Channel:
         sizes = [0 if rank == self.rank else size for rank, size in enumerate(incoming_sizes)]
         inbox = torch.empty(sum(sizes), dtype=own.dtype)
         outbox = parts[1 - self.rank] if self.size == 2 else torch.cat(parts)
-        self._group.alltoall_base(inbox, outbox.cpu(), sizes, [len(part) for part in parts]).wait()
+        self._run("alltoall_base", inbox, outbox.cpu(), sizes, [len(part) for part in parts])
         received = list(inbox.to(own.device).split(sizes))
         received[self.rank] = own
         return received
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's small JSON value, on every rank."""
+        message = [np.frombuffer(json.dumps(value).encode(), np.uint8)]
+        return [json.loads(text.tobytes()) for (text,) in self.swap_arrays([message] * self.size)]
 
     def swap_arrays(self, outgoing: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
         """An all-to-all of arrays of any size. Every list has the same dtypes. They arrive flat."""

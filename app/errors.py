@@ -20,6 +20,10 @@ class StorageError(EmbankError):
     """The disk is full, fails, or returned something other than what was written."""
 
 
+class TransientError(EmbankError):
+    """Another rank or a server did not answer. Starting again from the last checkpoint may work."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing if none is near."""
     by_lower_case = {name.lower(): name for name in known}

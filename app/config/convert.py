@@ -3,16 +3,17 @@
 import dataclasses
 import difflib
 import os
-import re
 import sys
 from collections.abc import Iterator
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
+from urllib.parse import unquote, urlsplit
 
 from app.config.fields import Limits, Location, Size
 from app.config.schema import NOT_BUILT, Config
 from app.errors import InputError
 from app.sizes import parse_size
+from app.uris import is_uri
 
 _NOUNS = {
     bool: "true or false",
@@ -20,7 +21,7 @@ _NOUNS = {
     float: "a number",
     str: "text",
     Size: "a size such as 64MiB",
-    Location: "a path",
+    Location: "a path or URI",
     NoneType: "null",
     Any: "any value",
 }
@@ -85,11 +86,11 @@ def _convert(kind: Any, value: Any, key: tuple[str, ...]) -> Any:
         if isinstance(mapping, dict):
             return _section(kind, mapping, key)
     else:
-        return _scalar(kind, value, key)
+        return _scalar(kind, value)
     raise _MismatchError
 
 
-def _scalar(kind: Any, value: Any, key: tuple[str, ...]) -> Any:
+def _scalar(kind: Any, value: Any) -> Any:
     number = type(value) in (int, float) and abs(value) <= sys.float_info.max
     if kind in (int, Size) and number and value == int(value):
         return int(value)
@@ -102,14 +103,14 @@ def _scalar(kind: Any, value: Any, key: tuple[str, ...]) -> Any:
     if kind is bool and isinstance(value, str) and value.lower() in ("yes", "on", "no", "off"):
         return value.lower() in ("yes", "on")
     if kind in (str, Location) and type(value) in (str, int) and value != "" and "\0" not in str(value):
-        return str(value) if kind is str else _location(str(value), key)
+        return str(value) if kind is str else to_location(str(value))
     raise _MismatchError
 
 
-def _location(path: str, key: tuple[str, ...]) -> str:
-    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", path):
-        raise InputError(f"{'.'.join(key)} is a URI, which is not supported yet. Use a local path.")
-    return os.path.abspath(os.path.expanduser(path))
+def to_location(text: str) -> str:
+    if text.startswith("file://"):
+        return os.path.abspath(unquote(urlsplit(text).path))
+    return text if is_uri(text) else os.path.abspath(os.path.expanduser(text))
 
 
 def _section(kind: Any, mapping: dict[str, Any], key: tuple[str, ...]) -> Any:
@@ -123,7 +124,8 @@ def _section(kind: Any, mapping: dict[str, Any], key: tuple[str, ...]) -> Any:
         if name in mapping:
             values[name] = value = convert(field.type, mapping[name], (*key, name))
             limits = field.metadata.get("limits", Limits())
-            if type(value) in (int, float) and not limits.allow(value):
+            parts = value if isinstance(value, list) else [value]
+            if not all(limits.allow(part) for part in parts if type(part) in (int, float)):
                 raise InputError(f"{dotted} is {value}. It must be {limits}.")
         elif field.default is field.default_factory is dataclasses.MISSING:
             raise InputError(f"{dotted} is missing, and it is required. {field.metadata.get('doc', '')}".strip())

@@ -7,7 +7,7 @@ Size = NewType("Size", int)
 """Bytes, written as a number or with a unit."""
 
 Location = NewType("Location", str)
-"""A local path. Loading makes it absolute, because workers do not start in the driver's directory."""
+"""A URI, or a local path. Loading makes a path absolute, because workers do not start in the driver's directory."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from app.config.fields import Location, Size, setting
 from app.errors import InputError, suggest
+from app.uris import is_uri
 
 MAX_TABLES = 4096
 
@@ -22,14 +23,13 @@ NOT_BUILT = {
     "tables.*.optimizer",
     "tables.*.lr",
     "tables.*.dtype",
-    "checkpoint",
 }
 """Keys that are reserved. They are refused as such, not mistaken for typing errors."""
 
 
 @dataclass(frozen=True)
 class RunConfig:
-    dir: Location | None = setting("The run's folder. Default: `runs/NAME`, after the config file.", None)
+    dir: Location | None = setting("Checkpoints and results. Default: `runs/NAME`, after the config file.", None)
     seed: int = setting("Decides the shuffle, the first weights and dropout.", 0, least=0, below=2**63)
 
 
@@ -87,7 +87,9 @@ class EmbeddingConfig:
 
 @dataclass(frozen=True)
 class StorageConfig:
-    dir: Location | None = setting("Scratch on each node's SSD. Default: `run.dir`.", None)
+    dir: Location | None = setting(
+        "A path for scratch on each node's SSD. Default: `run.dir`, or `/var/tmp` if that is a URI.", None
+    )
     cache_size: Size | None = setting(
         "Rows in memory, per shard. Default: a third of the device's free memory, shared among its workers.",
         None,
@@ -100,6 +102,10 @@ class StorageConfig:
     )
     lookahead: int = setting("Steps whose rows are prefetched while one trains.", 4, least=0, most=1000)
 
+    def __post_init__(self) -> None:
+        if self.dir is not None and is_uri(self.dir):
+            raise InputError("storage.dir is a URI. Give a path on each node's own SSD.")
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -110,7 +116,9 @@ class ModelConfig:
 @dataclass(frozen=True)
 class TrainConfig:
     batch_size: int = setting("Samples per step, over all workers.", 2048, least=1)
-    accumulation_steps: int = setting("Micro-batches per worker per step.", 1, least=1, most=65_536)
+    accumulation_steps: int = setting(
+        "Micro-batches per worker per step, at the most workers.", 1, least=1, most=65_536
+    )
     epochs: int = setting("Passes over the data.", 1, least=1)
     max_steps: int | None = setting("Stop after this many steps, if the epochs last longer.", None, least=1)
     optimizer: Literal["adam", "adamw", "adagrad", "sgd"] = setting(
@@ -122,20 +130,47 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class ClusterConfig:
-    workers: int = setting("Ray Train workers. Each hosts a shard.", 1, least=1, most=1024)
-    shard_actors: Literal[0] = setting("Shards in actors of their own.", 0)
+    workers: list[int] = setting("Ray Train workers: a number, or `[min, max]` to be elastic.", [1], least=1, most=1024)
+    shard_actors: int = setting("0: each worker hosts a shard. N: N actors of their own do.", 0, least=0, most=1024)
+    shard_resources: dict[str, float] = setting("Ray resources that each shard actor takes, such as `{ssd: 1}`.", {})
+    shard_labels: dict[str, str] = setting("Ray labels that a shard actor's node must have.", {})
+    max_restarts: int = setting("Restarts in a row, with no new checkpoint, before the run fails.", 20, least=0)
     device: Literal["auto", "cpu", "cuda"] = setting(
-        "`auto` takes `cuda` when the cluster has a GPU for every worker.", "auto"
+        "`auto` takes `cuda` when the cluster has a GPU for each of the fewest workers.", "auto"
     )
     cpus_per_worker: float | Literal["auto"] = setting(
         "A whole number, or a fraction below 1. `auto` shares out the cluster's CPUs.", "auto", least=0.01
     )
-    timeout_seconds: float = setting("How long a worker waits for the others.", 1800, above=0, most=10**6)
+    timeout_seconds: float = setting(
+        "How long to wait for another worker, for `run.dir`'s server, or for machines.", 1800, above=0, most=10**6
+    )
 
     def __post_init__(self) -> None:
+        if len(self.workers) not in (1, 2) or self.min_workers > self.max_workers:
+            raise InputError(f"cluster.workers is {self.workers}. It must be a number, or [min, max].")
+        if (self.shard_resources or self.shard_labels) and not self.shard_actors:
+            raise InputError("cluster.shard_resources and cluster.shard_labels need cluster.shard_actors above 0.")
+        for name, amount in self.shard_resources.items():
+            if amount < 0.001 or (amount > 1 and amount % 1):
+                raise InputError(f"cluster.shard_resources.{name} is {amount}. Give a whole number, or a fraction.")
         cpus = self.cpus_per_worker
         if cpus != "auto" and cpus > 1 and cpus % 1:
             raise InputError(f"cluster.cpus_per_worker is {cpus}. Above 1, Ray needs a whole number.")
+
+    @property
+    def min_workers(self) -> int:
+        return self.workers[0]
+
+    @property
+    def max_workers(self) -> int:
+        return self.workers[-1]
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every_steps: int | None = setting("Save at every multiple of this step.", None, least=1)
+    every_seconds: float | None = setting("Save this long after the last save. The last step always is.", 300, above=0)
+    keep: int = setting("Checkpoints to keep.", 2, least=1)
 
 
 @dataclass(frozen=True)
@@ -172,6 +207,7 @@ class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     mlflow: MlflowConfig = field(default_factory=MlflowConfig)
 
     def __post_init__(self) -> None:
@@ -207,7 +243,7 @@ class Config:
 
     @property
     def micro_batches(self) -> int:
-        return self.cluster.workers * self.train.accumulation_steps
+        return self.cluster.max_workers * self.train.accumulation_steps
 
     @property
     def run_dir(self) -> str:
@@ -216,7 +252,7 @@ class Config:
 
     @property
     def scratch_dir(self) -> str:
-        return self.storage.dir or self.run_dir
+        return self.storage.dir or ("/var/tmp" if is_uri(self.run_dir) else self.run_dir)
 
 
 def _refuse_repeats(key: str, names: list[str]) -> None:

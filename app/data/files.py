@@ -1,8 +1,6 @@
-"""Finds Parquet files, checks their columns, and streams their row groups."""
+"""Checks Parquet files' columns, and streams their row groups."""
 
 import functools
-import glob
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,10 +9,13 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
+from app.data.discovery import reading
 from app.data.ids import BadValueError
 from app.errors import InputError, suggest
+from app.filesystems import locate, open_file
+from app.uris import is_uri
 
-_READ_BUFFER_BYTES = 2**16
+_LOCAL_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 2**16, 2**22  # For each column. A remote read is a round trip.
 
 
 @dataclass(frozen=True)
@@ -35,35 +36,22 @@ class Column:
     expected: str
 
 
-def find_row_groups(key: str, locations: Sequence[str], columns: Sequence[Column]) -> list[RowGroup]:
-    """The row groups that hold rows, in file name order. Only footers are read."""
+def find_row_groups(key: str, paths: Sequence[str], columns: Sequence[Column]) -> list[RowGroup]:
+    """The row groups that hold rows, in the files' order. Only footers are read."""
     groups = []
-    for path in sorted({path for location in locations for path in _expand(key, location)}):
-        with _reading(path):
-            # One data set per file: files may differ in column order, nullability and integer width.
-            (fragment,) = ds.dataset([path], schema=pa.schema([]), format="parquet").get_fragments()
+    for path in paths:
+        with reading(path):
+            # One fragment at a time: files may differ in column order, nullability and integer width.
+            filesystem, inner_path = locate(path)
+            fragment = ds.ParquetFileFormat().make_fragment(inner_path, filesystem)
             _check_columns(path, fragment.physical_schema, columns)
             first_row = 0
             for group in fragment.row_groups:
                 groups.append(RowGroup(path, group.id, first_row, group.num_rows))
                 first_row += group.num_rows
     if not any(group.rows for group in groups):
-        raise InputError(f"{key} has no rows: {', '.join(locations)}. Point it at Parquet files with data.")
+        raise InputError(f"{key} has no rows: {', '.join(paths[:3])}. Point it at Parquet files with data.")
     return [group for group in groups if group.rows]
-
-
-def _expand(key: str, location: str) -> list[str]:
-    paths = []
-    for match in [location] if os.path.exists(location) else glob.glob(location, recursive=True):
-        if os.path.isdir(match):
-            # Skips names that start with "." or "_", as Spark's markers and checksums do.
-            with _reading(match):
-                paths += ds.dataset(match, schema=pa.schema([]), format="parquet").files
-        elif match == location or not os.path.basename(match).startswith("_"):
-            paths.append(match)
-    if not paths:
-        raise InputError(f"{key}: there are no files at {location}. Check the path.")
-    return paths
 
 
 def _check_columns(path: str, schema: pa.Schema, columns: Sequence[Column]) -> None:
@@ -83,17 +71,6 @@ def _check_columns(path: str, schema: pa.Schema, columns: Sequence[Column]) -> N
 
 
 @contextmanager
-def _reading(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        reason = str(error).rpartition("': ")[2].strip()
-        raise InputError(
-            f"Cannot read {path} as Parquet: {reason} Replace the file, or leave it out with a glob."
-        ) from None
-
-
-@contextmanager
 def blaming(path: str, first_row: int, column: str) -> Iterator[None]:
     """Gives a bad value its place. Rows count from 0, as in Arrow and pandas."""
     try:
@@ -102,22 +79,28 @@ def blaming(path: str, first_row: int, column: str) -> Iterator[None]:
         raise InputError(f"{path}, row {first_row + error.index}, column {column!r}: {error}.") from None
 
 
+def _read_footer(path: str) -> pq.FileMetaData:
+    with open_file(path) as source:
+        return pq.read_metadata(source)
+
+
 class GroupReader:
     """Decodes row groups piece by piece, so that a huge one costs no more memory than a small one."""
 
     def __init__(self, columns: Sequence[Column]) -> None:
         self._names = list(dict.fromkeys(column.name for column in columns))
-        self._footer = functools.lru_cache(maxsize=32)(pq.read_metadata)
+        self._footer = functools.lru_cache(maxsize=32)(_read_footer)
 
     def pieces(self, group: RowGroup, rows: int) -> Iterator[tuple[int, pa.RecordBatch]]:
         """At most `rows` rows at a time, each piece with the number of its first row in the file."""
         at = group.first_row
         with (
-            _reading(group.path),
+            reading(group.path),
+            open_file(group.path) as source,
             pq.ParquetFile(
-                group.path,
+                source,
                 metadata=self._footer(group.path),
-                buffer_size=_READ_BUFFER_BYTES,
+                buffer_size=_REMOTE_BUFFER_BYTES if is_uri(group.path) else _LOCAL_BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
             ) as file,

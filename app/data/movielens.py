@@ -24,6 +24,8 @@ def convert_movielens(source: Path, out: Path) -> None:
     movies = _read(source, "movies.csv", _MOVIES)
     movies = movies.take(pc.index_in(ratings["movieId"], movies["movieId"]))
     users, movie_ids, stars = (ratings[name].to_numpy() for name in ("userId", "movieId", "rating"))
+    if not len(stars) or not np.isfinite(stars).all():
+        raise InputError(f"ratings.csv in {source} is empty, or has a rating that is not a number. Download it again.")
     _, firsts, counts = np.unique(users, return_index=True, return_counts=True)
     before = np.arange(len(users)) - np.repeat(firsts, counts)
 

@@ -13,20 +13,27 @@ from app.hashing import derive_seed, permutation
 
 @dataclass(frozen=True)
 class Piece:
-    """The next `rows` rows of a row group."""
+    """`rows` rows of a row group, from its row `start`."""
 
     group: RowGroup
     turn: int
-    """The group's place in the epoch. Rank `turn % ranks` decodes all of it."""
+    """The group's place in the epoch. Rank `turn % trainers` decodes all of it."""
+    start: int
     rows: int
-    last: bool
 
 
 @dataclass(frozen=True)
 class Window:
     pieces: list[Piece]
-    order: np.ndarray
-    """The window's samples, as positions in the pieces laid end to end."""
+    seed: int | None
+
+    @property
+    def samples(self) -> int:
+        return sum(piece.rows for piece in self.pieces)
+
+    def order(self) -> np.ndarray:
+        """The window's samples, as positions in the pieces laid end to end."""
+        return np.arange(self.samples) if self.seed is None else permutation(self.samples, self.seed)
 
 
 def windows(groups: Sequence[RowGroup], size: int, streams: int, shuffle_seed: int | None) -> Iterator[Window]:
@@ -46,11 +53,7 @@ def windows(groups: Sequence[RowGroup], size: int, streams: int, shuffle_seed: i
     number = 0
     while queues := [queue for queue in queues if queue]:
         pieces = [piece for queue in queues for piece in _draw(queue, groups, size // len(queues))]
-        rows = sum(piece.rows for piece in pieces)
-        if shuffle_seed is None:
-            yield Window(pieces, np.arange(rows))
-        else:
-            yield Window(pieces, permutation(rows, derive_seed(shuffle_seed, "window", number)))
+        yield Window(pieces, None if shuffle_seed is None else derive_seed(shuffle_seed, "window", number))
         number += 1
 
 
@@ -61,7 +64,7 @@ def _draw(queue: deque[tuple[int, int]], groups: Sequence[RowGroup], wanted: int
         if rows < left:
             queue.appendleft((turn, left - rows))
         wanted -= rows
-        yield Piece(groups[turn], turn, rows, last=rows == left)
+        yield Piece(groups[turn], turn, groups[turn].rows - left, rows)
 
 
 @dataclass(frozen=True)
@@ -74,11 +77,11 @@ class Cut:
     sizes: np.ndarray  # [rounds, ranks]
 
     @staticmethod
-    def of(samples: int, micro_batches: int, ranks: int) -> "Cut":
-        sizes = np.zeros(-(-micro_batches // ranks) * ranks, np.int64)
+    def of(samples: int, micro_batches: int, trainers: int, shard_actors: int = 0) -> "Cut":
+        sizes = np.zeros(-(-micro_batches // trainers) * trainers, np.int64)
         sizes[:micro_batches] = samples // micro_batches
         sizes[: samples % micro_batches] += 1
-        rounds = sizes.reshape(-1, ranks)
+        rounds = np.pad(sizes.reshape(-1, trainers), [(0, 0), (0, shard_actors)])
         return Cut(rounds[rounds.any(axis=1)])
 
     @property

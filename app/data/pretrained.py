@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from app.config import TableConfig
 from app.data.columns import flatten, is_list, to_bags, to_floats
+from app.data.discovery import list_files
 from app.data.files import Column, GroupReader, RowGroup, blaming, find_row_groups
 from app.data.ids import BadValueError, is_id, is_number
 
@@ -21,7 +22,8 @@ def _columns(name: str) -> list[Column]:
 
 def find_pretrained(name: str, table: TableConfig) -> list[RowGroup]:
     assert table.init_from is not None
-    return find_row_groups(f"tables.{name}.init_from", [table.init_from], _columns(name))
+    key = f"tables.{name}.init_from"
+    return find_row_groups(key, list_files(key, [table.init_from]), _columns(name))
 
 
 def read_pretrained(

@@ -1,5 +1,6 @@
 """Reads a rank's share of each step. One rank decodes a row group, and an all-to-all deals its samples."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -41,9 +42,11 @@ class _Decoded:
 class _OpenGroup:
     """Hands out a row group's rows in the amounts that windows ask for."""
 
-    def __init__(self, reader: GroupReader, group: RowGroup) -> None:
+    def __init__(self, reader: GroupReader, group: RowGroup, start: int) -> None:
         self._pieces = reader.pieces(group, _DECODE_ROWS)
         self._first_row, self._left = 0, pa.record_batch({})
+        for _ in self.take(start):
+            pass
 
     def take(self, rows: int) -> Iterator[tuple[int, pa.RecordBatch]]:
         while rows:
@@ -56,7 +59,11 @@ class _OpenGroup:
 
 
 class Reader:
-    def __init__(self, config: Config, groups: Sequence[RowGroup], channel: Channel, *, training: bool) -> None:
+    def __init__(
+        self, config: Config, groups: Sequence[RowGroup], channel: Channel, *, training: bool, done: int = 0
+    ) -> None:
+        """`done` steps are left out."""
+        self._done, self._trainers = done, channel.size - config.cluster.shard_actors
         self._config, self._groups, self._channel = config, groups, channel
         self._decoder = Decoder(config)
         self._files = GroupReader(self._decoder.columns)
@@ -69,16 +76,16 @@ class Reader:
             self.steps *= config.train.epochs
             self.steps = min(self.steps, config.train.max_steps or self.steps)
 
-    def _size_of(self, step: int) -> int:
+    def _samples_in(self, steps: int) -> int:
         """An epoch's last step may be short."""
-        size = self._config.train.batch_size
-        return min(size, self._epoch_samples - (step - 1) % self._epoch_steps * size)
+        epochs, rest = divmod(steps, self._epoch_steps)
+        return epochs * self._epoch_samples + rest * self._config.train.batch_size
 
     def __iter__(self) -> Iterator[Share]:
-        with closing(Background(map(self._decode, self._windows()), ahead=1, name="decode")) as decoded:
+        with closing(Background(itertools.starmap(self._decode, self._windows()), ahead=1, name="decode")) as decoded:
             window, at = _Decoded(self._decoder.empty(), np.empty(0, np.int64)), 0
-            for step in range(1, self.steps + 1):
-                size, filled = self._size_of(step), 0
+            for step in range(self._done + 1, self.steps + 1):
+                size, filled = self._samples_in(step) - self._samples_in(step - 1), 0
                 parts, positions = [], []
                 while filled < size:
                     if at == len(window.rows):
@@ -88,35 +95,36 @@ class Reader:
                     parts.append(window.batch.take(rows[held]))
                     positions.append(filled + held)
                     at, filled = at + len(rows), filled + len(rows)
-                cut = Cut.of(size, self._config.micro_batches, self._channel.size)
+                cut = Cut.of(size, self._config.micro_batches, self._trainers, self._config.cluster.shard_actors)
                 yield Share(step, cut, self._deal(Batch.concat(parts), np.concatenate(positions), cut))
 
-    def _windows(self) -> Iterator[Window]:
-        """Only the windows that the run's steps reach."""
-        data = self._config.data
-        epochs, steps = divmod(self.steps, self._epoch_steps)
-        left = epochs * self._epoch_samples + steps * self._config.train.batch_size
-        for epoch in range(epochs + 1):
+    def _windows(self) -> Iterator[tuple[Window, int]]:
+        """The windows that the remaining steps reach, each with how many of its samples are trained already."""
+        data, start, stop = self._config.data, self._samples_in(self._done), self._samples_in(self.steps)
+        first_epoch = self._done // self._epoch_steps
+        at = first_epoch * self._epoch_samples
+        for epoch in itertools.count(first_epoch):
             seed = derive_seed(self._config.run.seed, "epoch", epoch) if self._shuffle else None
             for window in windows(self._groups, data.window, data.shuffle_streams, seed):
-                if left <= 0:
+                if max(at, start) >= stop:
                     return
-                left -= len(window.order)
-                yield window
+                if at + window.samples > start:
+                    yield window, max(start - at, 0)
+                at += window.samples
 
-    def _decode(self, window: Window) -> _Decoded:
-        mine = [piece.turn % self._channel.size == self._channel.rank for piece in window.pieces]
+    def _decode(self, window: Window, trained: int) -> _Decoded:
+        mine = [piece.turn % self._trainers == self._channel.rank for piece in window.pieces]
         parts = [part for piece, held in zip(window.pieces, mine, strict=True) if held for part in self._read(piece)]
         held = np.repeat(mine, [piece.rows for piece in window.pieces])
         rows = np.where(held, np.cumsum(held) - 1, -1)
-        return _Decoded(Batch.concat(parts or [self._decoder.empty()]), rows[window.order])
+        return _Decoded(Batch.concat(parts or [self._decoder.empty()]), rows[window.order()[trained:]])
 
     def _read(self, piece: Piece) -> Iterator[Batch]:
         if piece.turn not in self._open:
-            self._open[piece.turn] = _OpenGroup(self._files, piece.group)
+            self._open[piece.turn] = _OpenGroup(self._files, piece.group, piece.start)
         for first_row, records in self._open[piece.turn].take(piece.rows):
             yield self._decoder.decode(records, piece.group.path, first_row)
-        if piece.last:
+        if piece.start + piece.rows == piece.group.rows:
             del self._open[piece.turn]
 
     def _deal(self, held: Batch, positions: np.ndarray, cut: Cut) -> Batch:

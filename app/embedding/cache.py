@@ -8,6 +8,7 @@ from app.embedding.banks import Bank
 from app.embedding.initial import Initializer
 from app.embedding.reference import TorchBackend
 from app.embedding.slots import Slots
+from app.embedding.snapshot import Snapshot
 from app.memory import lazy_zeros
 from app.storage.layout import UNTRAINED
 from app.storage.resident import ResidentState
@@ -45,6 +46,10 @@ class Cache:
         self.flush()
         self._allocate(0)
 
+    def close(self) -> None:
+        self.store.close()
+        self._allocate(0)
+
     def resize(self, capacity: int) -> None:
         assert not self.slots.filled
         self._allocate(capacity)
@@ -54,6 +59,16 @@ class Cache:
         chunk = max(1, _FLUSH_BYTES // self._layout.row_bytes)
         for start in range(0, self.slots.filled, chunk):
             self._write_back(np.arange(start, min(start + chunk, self.slots.filled)))
+
+    def put(self, tables: np.ndarray, ids: np.ndarray, steps: np.ndarray, values: np.ndarray) -> None:
+        """Stores rows, each with its optimizer state after its weights, without caching them."""
+        self.store.write(tables, ids, steps, values[:, : self._layout.width])
+        if self._resident is not None:
+            self._resident.write(tables, ids, steps, values[:, self._layout.dim :])
+
+    def snapshot(self, since: int) -> Snapshot:
+        self.flush()
+        return Snapshot(self.store, self._resident, self._layout, since)
 
     def admit(self, tables: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Brings rows into pinned slots. Returns the slots, and the table of each row evicted for them."""
@@ -108,8 +123,6 @@ class Cache:
         slots = slots[self._dirty[slots]]
         if not len(slots):
             return
-        tables, ids, rows = self.slots.tables[slots], self.slots.ids[slots], self._copy(slots)
-        self.store.write(tables, ids, rows.steps, rows.values[:, : self._layout.width])
-        if self._resident is not None:
-            self._resident.write(tables, ids, rows.values[:, self._layout.dim :])
+        rows = self._copy(slots)
+        self.put(self.slots.tables[slots], self.slots.ids[slots], rows.steps, rows.values)
         self._dirty[slots] = False

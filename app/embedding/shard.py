@@ -20,6 +20,7 @@ from app.embedding.initial import Initializer
 from app.embedding.lookup import Lookup
 from app.embedding.optimizers import Update
 from app.embedding.reference import TorchBackend
+from app.embedding.snapshot import Snapshot
 from app.errors import InputError
 from app.sizes import format_size
 from app.storage.disk import Disk
@@ -60,16 +61,20 @@ class Shard:
         self._counts = {name: np.zeros(len(config.tables), np.int64) for name in COUNTERS}
         self._in_flight: deque[Prefetched] = deque()
         self._cancelled = False
+        # Held while rows move. Prefetch lets go of it when it waits for a step, so that a snapshot can be taken.
+        self._moving = threading.Lock()
 
     def prefetch(self, step: int, bags: Sequence[Jagged]) -> Prefetched:
         """Pins the step's rows in the cache. Where they do not fit yet, waits for earlier steps to be trained."""
         distinct = list(map(Distinct.of, bags, self._tables))
-        self._make_room(step, [len(rows) for rows in distinct])
+        with self._moving:
+            self._make_room(step, [len(rows) for rows in distinct])
         names = ("lookups", "cache_hits", "cache_misses", "evictions")
         prefetched = Prefetched(step, [], {name: np.zeros_like(self._counts[name]) for name in names})
         for cache, tables, bank_bags, rows in zip(self.caches, self._tables, bags, distinct, strict=True):
             np.add.at(prefetched.counts["lookups"], tables, bank_bags.lengths.sum(axis=0))
-            slots = self._pin(cache, rows, prefetched.counts)
+            with self._moving:
+                slots = self._pin(cache, rows, prefetched.counts)
             prefetched.lookups.append(Lookup(self._backend, bank_bags, rows, cache.weights, slots))
         self._in_flight.append(prefetched)
         return prefetched
@@ -87,9 +92,13 @@ class Shard:
         return slots
 
     def _release_oldest(self) -> None:
-        while not self._in_flight[0].trained.wait(timeout=0.5):
-            if self._cancelled:
-                raise ClosedError
+        self._moving.release()
+        try:
+            while not self._in_flight[0].trained.wait(timeout=0.5):
+                if self._cancelled:
+                    raise ClosedError
+        finally:
+            self._moving.acquire()
         for cache, lookup in zip(self.caches, self._in_flight.popleft().lookups, strict=True):
             cache.slots.unpin(lookup.slots)
 
@@ -128,6 +137,11 @@ class Shard:
             self._counts[name] += counts
         prefetched.trained.set()
 
+    def snapshot(self, since: int) -> list[Snapshot]:
+        """The rows trained after `since`. Call it between steps: prefetch moves rows, but changes none."""
+        with self._moving:
+            return [cache.snapshot(since) for cache in self.caches if cache.bank.features]
+
     def look_up(self, bags: Sequence[Jagged]) -> list[Lookup]:
         """Copies of the rows, for scoring: nothing in the shard changes, and unknown ids give zeros."""
         lookups = []
@@ -159,5 +173,5 @@ class Shard:
 
     def close(self) -> None:
         for cache in self.caches:
-            cache.store.close()
+            cache.close()
         self._disk.close()

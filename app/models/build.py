@@ -36,6 +36,8 @@ def build_model(config: Config) -> nn.Module:
         raise InputError(f"The model {name} returned {got} for {_TRIAL_SAMPLES} samples. Return one logit for each.")
     if any(parameter.dtype != torch.float32 for parameter in model.parameters()):
         raise InputError(f"The model {name} has parameters that are not float32. Convert them with .float().")
+    if not all(isinstance(value, torch.Tensor) for value in model.state_dict().values()):
+        raise InputError(f"The model {name} has state that is not a tensor, so it cannot be saved. Make it a buffer.")
     return model.train()
 
 

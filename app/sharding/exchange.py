@@ -25,7 +25,7 @@ class Exchange:
                 torch.tensor([plan.holds(shard, table) for table in bank.tables]).nonzero()[:, 0].to(device)
                 for bank in plan.banks
             ]
-            for shard in range(plan.shards)
+            for shard in range(plan.ranks)
         ]
         self._columns = [
             [len(features) * dim for features, (_, dim) in zip(served, self._shapes, strict=True)]

@@ -6,7 +6,7 @@ from app.collectives import Channel
 from app.data.batch import Jagged, offsets_of
 from app.data.order import Cut
 from app.jit import kernel
-from app.sharding.plan import EVERY_SHARD, Plan, shard_of
+from app.sharding.plan import EVERY_SHARD, Plan, partition_of
 
 
 class Router:
@@ -17,10 +17,11 @@ class Router:
         features = plan.config.features
         number_of = {feature.key: number for number, feature in enumerate(features)}
         self._homes = np.array([plan.homes[feature.table_number] for feature in features])
+        self._owners = plan.row_wise_owners
         self._bank_of = np.zeros(len(features), np.int64)
-        self._column_on = np.zeros((len(features), plan.shards), np.int64)
+        self._column_on = np.zeros((len(features), plan.ranks), np.int64)
         widths = []
-        for shard in range(plan.shards):
+        for shard in range(plan.ranks):
             for bank_number, bank in enumerate(plan.banks_on(shard)):
                 served = [number_of[feature.key] for feature in bank.features]
                 self._bank_of[served], self._column_on[served, shard] = bank_number, np.arange(len(served))
@@ -55,7 +56,7 @@ class Router:
     def _split(self, ids: Jagged) -> list[Jagged]:
         bag_starts = offsets_of(self._widths * len(ids))
         lengths, counts = np.zeros(bag_starts[-1], np.int32), np.zeros(len(self._widths), np.int64)
-        tables = self._homes, self._bank_of, self._column_on, self._widths
+        tables = self._homes, self._owners, self._bank_of, self._column_on, self._widths
         destinations = _address(ids.lengths, ids.values, *tables, bag_starts, lengths, counts)
         id_starts = offsets_of(counts)
         values = _scatter(ids.values, destinations, id_starts.copy())
@@ -73,6 +74,7 @@ def _address(
     lengths: np.ndarray,
     values: np.ndarray,
     homes: np.ndarray,
+    row_wise_owners: np.ndarray,
     bank_of: np.ndarray,
     column_on: np.ndarray,
     widths: np.ndarray,
@@ -89,7 +91,7 @@ def _address(
             at, stop = start, start + lengths[sample, feature]
             while at < stop:
                 split = homes[feature] == EVERY_SHARD
-                shard = shard_of(values[at], shards) if split else homes[feature]
+                shard = row_wise_owners[partition_of(values[at])] if split else homes[feature]
                 run = 1 if split else stop - at
                 to = shard * banks + bank_of[feature]
                 for i in range(at, at + run):

@@ -1,5 +1,6 @@
 """Batched reads from one folder, in the fastest way that its file system allows."""
 
+import copy
 import errno
 import os
 from collections.abc import Iterator
@@ -62,6 +63,15 @@ class Disk:
         with disk_errors(folder, "write to"):
             self.read_block = _direct_read_block(folder / "probe") if direct else 1
         self.direct = self.read_block > 1
+        self._start(aio)
+
+    def twin(self) -> "Disk":
+        """The same disk, for another thread."""
+        twin = copy.copy(self)
+        twin._start(aio=isinstance(self.reads, KernelAio))
+        return twin
+
+    def _start(self, aio: bool) -> None:
         self.reads: KernelAio | ThreadedReads = ThreadedReads()
         if self.direct and aio:
             with suppress(OSError):

@@ -1,6 +1,7 @@
 """A compact hash map from (table, id) to a number below 2**32 - 1, worked a batch at a time."""
 
 import mmap
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -30,11 +31,27 @@ class Index:
 
     def put(self, tables: np.ndarray, ids: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         """Returns the number that each key had before, or -1."""
-        if self._count + len(ids) > self._max_load * len(self._entries):
-            self._grow(int((self._count + len(ids)) / self._max_load * self._growth) + 1)
+        self.reserve(self._count + len(ids))
         before = _put(self._entries, *_keys(tables, ids), np.ascontiguousarray(numbers, np.int64))
         self._count += int(np.count_nonzero(before < 0))
         return before
+
+    def reserve(self, count: int) -> None:
+        if count > self._max_load * len(self._entries):
+            self._grow(int(count / self._max_load * self._growth) + 1)
+
+    def items(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Chunks of tables, ids and numbers."""
+        for start in range(0, len(self._entries), _MOVE_ENTRIES):
+            part = self._entries[start : start + _MOVE_ENTRIES]
+            used = np.flatnonzero(part["value"])
+            yield part["table"][used], part["id"][used], part["value"][used] - 1
+
+    def numbers(self) -> Iterator[np.ndarray]:
+        """Chunks of the numbers alone."""
+        for start in range(0, len(self._entries), _MOVE_ENTRIES):
+            values = self._entries["value"][start : start + _MOVE_ENTRIES].copy()
+            yield values[values > 0] - 1
 
     def remove(self, tables: np.ndarray, ids: np.ndarray) -> None:
         self._count -= _remove(self._entries, *_keys(tables, ids))

@@ -1,6 +1,8 @@
 """Records in numbered segments. A record's place is its segment's number and its position there."""
 
 import os
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -14,54 +16,12 @@ MAX_SEGMENTS = 2 ** (32 - POSITION_BITS) - 1
 _CHUNK_BYTES = 8 * 2**20
 
 
-class Log:
-    def __init__(self, disk: Disk, name: str, record: np.dtype) -> None:
-        self._disk, self._name, self._record = disk, name, record
-        self.segments: dict[int, Segment] = {}
-        self.records = 0
+class LogReader:
+    def __init__(self, disk: Disk, record: np.dtype) -> None:
+        self._disk, self._record = disk, record
         self.chunk = max(1, _CHUNK_BYTES // (record.itemsize + 2 * disk.read_block))
         """Records to move at a time, which bounds the buffers."""
-        self._fds = np.zeros(MAX_SEGMENTS, np.int64)
-        self._active: int | None = None
-        self._created = 0
-
-    def append(self, records: np.ndarray, segment_capacity: int) -> np.ndarray:
-        """Returns the records' places. A new segment gets the capacity given."""
-        places = np.empty(len(records), np.int64)
-        done = 0
-        while done < len(records):
-            if self._active is None:
-                self._active = self._create(min(segment_capacity, 2**POSITION_BITS))
-            segment = self.segments[self._active]
-            part = records[done : done + segment.capacity - segment.records]
-            first = (self._active << POSITION_BITS) + segment.records
-            segment.append(part)
-            places[done : done + len(part)] = np.arange(first, first + len(part))
-            done, self.records = done + len(part), self.records + len(part)
-            if segment.records == segment.capacity:
-                self._active = None
-        return places
-
-    def _create(self, capacity: int) -> int:
-        number = next((number for number in range(MAX_SEGMENTS) if number not in self.segments), None)
-        if number is None:
-            raise StorageError(f"{self._disk.folder} holds the most rows that one shard can. Add workers.")
-        self._created += 1
-        path = self._disk.folder / f"{self._name}-{self._created:08d}.segment"
-        self.segments[number] = Segment(self._disk, path, self._record.itemsize, capacity)
-        self._fds[number] = self.segments[number].fd
-        return number
-
-    def seal(self, number: int) -> None:
-        """Nothing more is appended to this segment."""
-        if self._active == number:
-            self._active = None
-
-    def delete(self, number: int) -> None:
-        self.seal(number)
-        segment = self.segments.pop(number)
-        self.records -= segment.records
-        segment.delete()
+        self._fds, self._paths = np.zeros(MAX_SEGMENTS, np.int64), dict[int, Path]()
 
     def read(self, places: np.ndarray) -> np.ndarray:
         """The records at up to `chunk` ascending places, checked. Those that share a block share a read."""
@@ -88,8 +48,72 @@ class Log:
         return HEADER_BYTES + (places & (2**POSITION_BITS - 1)) * self._record.itemsize
 
     def damaged(self, place: np.ndarray, cause: str) -> StorageError:
-        path = self.segments[int(place >> POSITION_BITS)].path
+        path = self._paths[int(place >> POSITION_BITS)]
         return StorageError(
             f"Cannot read the row at byte {self._offsets(place)} of {path}: {cause}. "
             "Check the disk and that nothing else writes to storage.dir, then train again."
         )
+
+
+class FrozenLog(LogReader):
+    """Holds segments open for another thread, so that they outlast their compaction."""
+
+    def __init__(self, disk: Disk, record: np.dtype, segments: dict[int, Segment]) -> None:
+        super().__init__(disk.twin(), record)
+        for number, segment in segments.items():
+            with disk_errors(segment.path, "hold open"):
+                self._fds[number], self._paths[number] = os.dup(segment.fd), segment.path
+
+    def close(self) -> None:
+        for number in self._paths:
+            os.close(self._fds[number])
+        self._disk.close()
+
+
+class Log(LogReader):
+    def __init__(self, disk: Disk, name: str, record: np.dtype) -> None:
+        super().__init__(disk, record)
+        self.segments: dict[int, Segment] = {}
+        self.records, self._name, self._created = 0, name, 0
+        self._active: int | None = None
+
+    def freeze(self, numbers: Sequence[int]) -> FrozenLog:
+        return FrozenLog(self._disk, self._record, {number: self.segments[number] for number in numbers})
+
+    def append(self, records: np.ndarray, segment_capacity: int) -> np.ndarray:
+        """Returns the records' places. A new segment gets the capacity given."""
+        places = np.empty(len(records), np.int64)
+        done = 0
+        while done < len(records):
+            if self._active is None:
+                self._active = self._create(min(segment_capacity, 2**POSITION_BITS))
+            segment = self.segments[self._active]
+            part = records[done : done + segment.capacity - segment.records]
+            first = (self._active << POSITION_BITS) + segment.records
+            segment.append(part)
+            places[done : done + len(part)] = np.arange(first, first + len(part))
+            done, self.records = done + len(part), self.records + len(part)
+            if segment.records == segment.capacity:
+                self._active = None
+        return places
+
+    def _create(self, capacity: int) -> int:
+        number = next((number for number in range(MAX_SEGMENTS) if number not in self.segments), None)
+        if number is None:
+            raise StorageError(f"{self._disk.folder} holds the most rows that one shard can. Add workers.")
+        self._created += 1
+        path = self._disk.folder / f"{self._name}-{self._created:08d}.segment"
+        self.segments[number] = Segment(self._disk, path, self._record.itemsize, capacity)
+        self._fds[number], self._paths[number] = self.segments[number].fd, path
+        return number
+
+    def seal(self, number: int) -> None:
+        """Nothing more is appended to this segment."""
+        if self._active == number:
+            self._active = None
+
+    def delete(self, number: int) -> None:
+        self.seal(number)
+        segment = self.segments.pop(number)
+        self.records -= segment.records
+        segment.delete()

@@ -8,9 +8,9 @@ from app.storage.index import Index
 class ResidentState:
     def __init__(self, width: int) -> None:
         self._index = Index(max_load=0.8, growth=1.25)
-        self._state = np.zeros((0, width), np.float32)
+        self._state, self._steps = np.zeros((0, width), np.float32), np.zeros(0, np.int32)
 
-    def write(self, tables: np.ndarray, ids: np.ndarray, state: np.ndarray) -> None:
+    def write(self, tables: np.ndarray, ids: np.ndarray, steps: np.ndarray, state: np.ndarray) -> None:
         rows = self._index.get(tables, ids)
         new = np.flatnonzero(rows < 0)
         rows[new] = len(self._index) + np.arange(len(new))
@@ -18,9 +18,19 @@ class ResidentState:
         if len(self._index) > len(self._state):
             # In place: the allocator remaps a large block instead of copying it.
             self._state.resize((len(self._index) * 9 // 8, self._state.shape[1]), refcheck=False)
-        self._state[rows] = state
+            self._steps.resize(len(self._state), refcheck=False)
+        self._state[rows], self._steps[rows] = state, steps
 
     def read(self, tables: np.ndarray, ids: np.ndarray, state: np.ndarray) -> None:
         """Fills in `state` for the rows that have any."""
         rows = self._index.get(tables, ids)
         state[rows >= 0] = self._state[rows[rows >= 0]]
+
+    def copy_after(self, step: int) -> "ResidentState":
+        """The state of the rows that were trained after this step."""
+        copy = ResidentState(self._state.shape[1])
+        copy._index.reserve(int(np.count_nonzero(self._steps[: len(self._index)] > step)))
+        for tables, ids, rows in self._index.items():
+            changed = self._steps[rows] > step
+            copy.write(tables[changed], ids[changed], self._steps[rows[changed]], self._state[rows[changed]])
+        return copy

@@ -9,7 +9,7 @@ import numpy as np
 from app.hashing import xxh64
 from app.jit import kernel
 from app.storage.disk import WRITE_BLOCK, Disk, disk_errors
-from app.storage.layout import CHECKSUM_BYTES
+from app.storage.layout import CHECKSUM_BYTES, UNTRAINED
 
 VERSION = 1
 _HEADER = struct.Struct("<8sII")  # magic, version, bytes in a record
@@ -19,6 +19,7 @@ HEADER_BYTES = _HEADER.size
 class Segment:
     def __init__(self, disk: Disk, path: Path, record_bytes: int, capacity: int) -> None:
         self.path, self.capacity, self.records = path, capacity, 0
+        self.last_step = UNTRAINED
         self._disk = disk
         with disk_errors(path, "create"):
             self.fd = disk.create(path)
@@ -37,7 +38,7 @@ class Segment:
                 written += os.pwrite(self.fd, blocks[written:].data, self._tail_offset + written)
         whole = used - used % WRITE_BLOCK
         self._tail, self._tail_offset = blocks[whole:used].copy(), self._tail_offset + whole
-        self.records += len(records)
+        self.records, self.last_step = self.records + len(records), max(self.last_step, records["step"].max())
 
     def delete(self) -> None:
         os.close(self.fd)

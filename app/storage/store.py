@@ -5,7 +5,7 @@ import numpy as np
 from app.storage.disk import Disk
 from app.storage.index import Index
 from app.storage.layout import RowLayout
-from app.storage.log import MAX_SEGMENTS, POSITION_BITS, Log
+from app.storage.log import MAX_SEGMENTS, POSITION_BITS, FrozenLog, Log
 from app.storage.segment import checksums
 
 # Compaction starts at 1.75 times the live records. It briefly holds a copy of one segment, and a
@@ -55,6 +55,14 @@ class Store:
                 raise self._log.damaged(places[part[wrong.argmax()]], "another row lies in its place")
             steps[part], values[part] = records["step"], records["values"]
         return stored
+
+    def freeze(self, since: int) -> tuple[FrozenLog, np.ndarray]:
+        """The places of live records, among them all that were trained after `since`, and a reader for them."""
+        numbers = [number for number, segment in self._log.segments.items() if segment.last_step > since]
+        recent = np.zeros(MAX_SEGMENTS, bool)
+        recent[numbers] = True
+        places = np.concatenate([part[recent[part >> POSITION_BITS]] for part in self._index.numbers()])
+        return self._log.freeze(numbers), places
 
     def close(self) -> None:
         for number in list(self._log.segments):

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from app.sizes import format_size
-from app.tracking.events import Evaluating, Event, Preloading, Progress, Summary, hit_rate
+from app.tracking.events import Evaluating, Event, Preloading, Progress, Saved, Started, Summary, hit_rate
 
 _LINE_SECONDS = 10
 
@@ -36,6 +36,13 @@ class ConsoleSink:
 
     def send(self, event: Event) -> None:
         match event:
+            case Started():
+                self._samples, self._seconds = event.samples, 0.0
+                self._printed.clear()
+                start = f"from the checkpoint of step {event.step:,}" if event.step else "from the start"
+                self.say(f"Training on {len(event.workers)} worker(s), {start}.")
+            case Saved():
+                self.say(f"Saved step {event.step:,}: {format_size(event.new_bytes)} new, in {event.seconds:.1f} s.")
             case Preloading():
                 self._show("Writing rows", event.rows, event.total, "")
             case Progress():

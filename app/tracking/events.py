@@ -1,7 +1,28 @@
 """What the first rank tells the driver."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
+
+
+@dataclass(frozen=True)
+class Started:
+    """An attempt begins, from the checkpoint of `step`, or from nothing at step 0."""
+
+    step: int
+    samples: int
+    losses: list[float]
+    """Of the steps up to `step`."""
+    tables: dict[str, dict[str, int]]
+    workers: list[dict[str, Any]]
+    shards: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Saved:
+    step: int
+    manifest: str
+    new_bytes: int
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -12,7 +33,7 @@ class Preloading:
 
 @dataclass(frozen=True)
 class Progress:
-    """Everything is a total since training began, except `losses`."""
+    """Counts are totals of the run. Seconds are this attempt's."""
 
     step: int
     steps: int
@@ -43,7 +64,7 @@ class Summary:
     tables: dict[str, dict[str, int]]
 
 
-Event = Preloading | Progress | Evaluating | Summary
+Event = Started | Saved | Preloading | Progress | Evaluating | Summary
 
 
 class Sink(Protocol):

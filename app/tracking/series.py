@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from app.config import Config
-from app.tracking.events import Event, Progress, Summary, hit_rate
+from app.tracking.events import Event, Progress, Started, Summary, hit_rate
+from app.uris import without_credentials
 
 Point = tuple[str, float, int]
 """A metric's name, its value and its step."""
@@ -22,11 +23,6 @@ def safe_name(name: str, longest: int = _MAX_PART) -> str:
     if cleaned == name and 0 < len(name) <= longest:
         return name
     return f"{cleaned[: longest - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
-
-
-def without_credentials(text: str) -> str:
-    """Drops the user, the password and the query from any URI in the text."""
-    return re.sub(r"(://[^\s?\"]*)\?[^\s\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
 
 
 def params_of(config: Config) -> dict[str, str]:
@@ -46,16 +42,24 @@ class Series:
 
     def __init__(self, every_seconds: float) -> None:
         self._every_seconds = every_seconds
-        self._last = Progress(step=0, steps=0, samples=0, seconds=0, losses=[], waits={}, tables={})
+        self._begin(Started(step=0, samples=0, losses=[], tables={}, workers=[], shards=[]))
+
+    def _begin(self, start: Started) -> None:
+        self._last = Progress(start.step, 0, start.samples, seconds=0, losses=[], waits={}, tables=start.tables)
+        self._workers = len(start.workers)
 
     def points(self, event: Event) -> list[Point]:
         points: list[Point] = []
         if isinstance(event, Summary):
             scores = (event.eval or {}).items()
             points += [(f"eval/{name}", value, event.steps) for name, value in scores if value is not None]
-        elif isinstance(event, Progress):
+        if isinstance(event, Started | Progress):
             first = event.step - len(event.losses) + 1
             points += [("train/loss", loss, step) for step, loss in enumerate(event.losses, first)]
+        if isinstance(event, Started):
+            self._begin(event)
+        elif isinstance(event, Progress):
+            points.append(("cluster/world_size", self._workers, event.step))
             if event.seconds - self._last.seconds >= self._every_seconds or event.step == event.steps:
                 points += [(name, value, event.step) for name, value in self._rates(event)]
                 self._last = event

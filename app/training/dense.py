@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from app.collectives import Channel
 from app.config import Config
+from app.errors import InputError
 from app.hashing import derive_seed
 
 _OPTIMIZERS: dict[str, Any] = {
@@ -26,7 +28,8 @@ class DenseModel:
         self._channel, self._device, self._seed = channel, device, config.run.seed
         for tensor in (*model.parameters(), *model.buffers()):
             channel.copy_from_first(tensor)
-        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self._names, self._parameters = list(trained), list(trained.values())
         saved = model.state_dict().keys()
         self._statistics = [
             name for name, buffer in model.named_buffers() if name in saved and buffer.dtype != torch.bool
@@ -38,8 +41,7 @@ class DenseModel:
         self._totals = torch.zeros(sum(sizes) + extras, device=device)
         self._gradients, changes, self._extras = self._totals.split([*sizes, extras])
         self._changes = _views(changes, self._at_step_start)
-        self._gradient_views = _views(self._gradients, self._parameters)
-        for parameter, view in zip(self._parameters, self._gradient_views, strict=True):
+        for parameter, view in zip(self._parameters, _views(self._gradients, self._parameters), strict=True):
             parameter.grad = view
         kind = config.train.optimizer
         self.optimizer: torch.optim.Optimizer | None = None
@@ -80,6 +82,42 @@ class DenseModel:
             before += change if before.is_floating_point() else change.round().to(before.dtype)
             self.model.get_buffer(name).copy_(before)
         self._totals.zero_()
+
+    def save(self) -> bytes:
+        """The model and its optimizer's state, as safetensors."""
+        tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
+        for index, state in (self.optimizer.state_dict()["state"] if self.optimizer else {}).items():
+            tensors |= {f"optimizer/{key}/{self._names[index]}": value for key, value in state.items()}
+        # Copies, since safetensors refuses tensors that share memory, as tied weights do.
+        return safetensors.torch.save({name: x.to("cpu", copy=True).contiguous() for name, x in tensors.items()})
+
+    def load(self, content: bytes) -> None:
+        """The learning rate stays the config's."""
+        tensors = load_model(self.model, content)
+        for name, before in zip(self._statistics, self._at_step_start, strict=True):
+            before.copy_(self.model.get_buffer(name))
+        if self.optimizer is not None:
+            by_name: dict[str, dict[str, Tensor]] = {}
+            for name, tensor in tensors.items():
+                _, key, parameter = name.split("/", 2)
+                by_name.setdefault(parameter, {})[key] = tensor
+            whole = self.optimizer.state_dict()
+            whole["state"] |= {index: by_name[name] for index, name in enumerate(self._names) if name in by_name}
+            self.optimizer.load_state_dict(whole)
+
+
+def load_model(model: nn.Module, content: bytes) -> dict[str, Tensor]:
+    """Loads what `DenseModel.save` wrote. Returns the optimizer's tensors."""
+    tensors = safetensors.torch.load(content)
+    weights = {name.removeprefix("model/"): tensors.pop(name) for name in list(tensors) if name.startswith("model/")}
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(
+            f"The model's code no longer fits the checkpoint: {' '.join(str(error).split())} "
+            "Undo that to resume, or set another run.dir to train from the start."
+        ) from None
+    return tensors
 
 
 def squared_norm(tensor: Tensor) -> Tensor:

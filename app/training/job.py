@@ -1,12 +1,24 @@
-"""Checks a config against its data and model, before any cluster starts."""
+"""Checks a config against its data, its model and its last checkpoint, before any cluster starts."""
 
+import hashlib
+import json
+import logging
+import uuid
 from dataclasses import dataclass
+from typing import Any
 
+from app.checkpoint.archive import Archive
+from app.checkpoint.folder import Folder
+from app.checkpoint.manifest import DataFile
+from app.checkpoint.resumable import check_settings, find_again, fixed_settings
 from app.config import Config
 from app.data.decode import Decoder
+from app.data.discovery import fingerprint, list_files
 from app.data.files import GroupReader, RowGroup, find_row_groups
 from app.data.pretrained import find_pretrained, read_pretrained
 from app.models.build import build_model
+from app.training.dense import load_model
+from app.uris import without_credentials
 
 _SAMPLE_ROWS = 4096
 
@@ -16,6 +28,10 @@ class Job:
     """What every rank is given. The files are listed once, so that all ranks see the same ones."""
 
     config: Config
+    run: str
+    """Names the run across all of its restarts."""
+    settings: dict[str, Any]
+    data: list[DataFile]
     train: list[RowGroup]
     eval: list[RowGroup]
     pretrained: dict[str, list[RowGroup]]
@@ -23,19 +39,38 @@ class Job:
 
 
 def prepare_job(config: Config) -> Job:
-    decoder = Decoder(config)
+    decoder, archive = Decoder(config), Archive(Folder(config.run_dir))
 
     def sample(groups: list[RowGroup]) -> list[float]:
         first_row, records = next(GroupReader(decoder.columns).pieces(groups[0], _SAMPLE_ROWS))
         return decoder.decode(records, groups[0].path, first_row).ids.lengths.mean(axis=0).tolist()
 
-    train, evaluation = find_row_groups("data.train", config.data.train, decoder.columns), []
+    paths, settings = list_files("data.train", config.data.train), fixed_settings(config)
+    if last := archive.latest():
+        check_settings(settings, last.settings, config.run_dir)
+        listed, paths = paths, find_again(last.data, paths, config.run_dir)
+        if arrived := len(set(listed) - set(paths)):
+            logging.getLogger(__name__).info("Leaving out %d file(s) that arrived after this run began.", arrived)
+    train, evaluation = find_row_groups("data.train", paths, decoder.columns), []
     ids_per_sample = sample(train)
     if config.data.eval:
-        evaluation = find_row_groups("data.eval", config.data.eval, decoder.columns)
+        evaluation = find_row_groups("data.eval", list_files("data.eval", config.data.eval), decoder.columns)
         sample(evaluation)
     pretrained = {name: find_pretrained(name, table) for name, table in config.tables.items() if table.init_from}
     for name, groups in pretrained.items():
         next(read_pretrained(name, config.tables[name], groups, _SAMPLE_ROWS))
-    build_model(config)
-    return Job(config, train, evaluation, pretrained, ids_per_sample)
+    model = build_model(config)
+    if last:
+        with archive.explaining_damage():
+            load_model(model, archive.read_dense(last))
+    data = last.data if last else [DataFile(without_credentials(path), fingerprint(path)) for path in paths]
+    run = last.run if last else _name_run(archive, config, settings, data)
+    return Job(config, run, settings, data, train, evaluation, pretrained, ids_per_sample)
+
+
+def _name_run(archive: Archive, config: Config, settings: dict[str, Any], data: list[DataFile]) -> str:
+    """With no checkpoint yet, it is the same run as the last one here only if it computes the same steps."""
+    recipe = [settings, [file.fingerprint for file in data], repr(config.embedding), repr(config.train)]
+    digest = hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:12]
+    before = [attempt.run for attempt in archive.attempts()[-1:] if attempt.run.startswith(digest)]
+    return before[0] if before else digest + uuid.uuid4().hex[:12]

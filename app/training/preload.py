@@ -1,4 +1,4 @@
-"""Writes rows to SSD before the first step, a chunk at a time: pretrained rows, then bulk init."""
+"""Writes rows to SSD before the first step, in chunks: restored or pretrained rows, then bulk init."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +14,7 @@ from app.errors import InputError
 from app.sharding.plan import Plan
 from app.storage.layout import PRETRAINED, UNTRAINED
 from app.tracking.events import Preloading
+from app.training.checkpointing import Checkpointer
 from app.training.job import Job
 
 _DEFAULT_CHUNK_BYTES = 16 * 2**20
@@ -21,7 +22,8 @@ _REPORT_SECONDS = 0.5
 
 
 class Preloader:
-    def __init__(self, job: Job, plan: Plan, shard: Shard, channel: Channel) -> None:
+    def __init__(self, job: Job, plan: Plan, shard: Shard, channel: Channel, checkpointer: Checkpointer) -> None:
+        self._checkpointer = checkpointer
         self._job, self._plan, self._shard, self._channel = job, plan, shard, channel
         self._tables = list(job.config.tables.items())
         self._bulk_bytes = job.config.storage.bulk_init_chunk_size
@@ -46,14 +48,18 @@ class Preloader:
         return table.rows or 0 if self._bulk_bytes and not table.frozen else 0
 
     def _rows_to_write(self, number: int) -> int:
-        pretrained = sum(group.rows for group in self._job.pretrained.get(self._tables[number][0], []))
-        return max(pretrained, self._bulk_rows(number))
+        name = self._tables[number][0]
+        if self._checkpointer.resumed:
+            return max(self._checkpointer.history.tables[name]["rows"], self._bulk_rows(number))
+        return max(sum(group.rows for group in self._job.pretrained.get(name, [])), self._bulk_rows(number))
 
     def _chunks(self) -> Iterator[int]:
+        yield from self._checkpointer.restore_rows(self._plan, self._channel.rank, self._shard)
         for cache in self._shard.caches:
             chunk = max(1, (self._bulk_bytes or _DEFAULT_CHUNK_BYTES) // cache.bank.layout.row_bytes)
             for number in np.unique(cache.bank.tables).tolist():
-                yield from self._load(cache, number, chunk)
+                if not self._checkpointer.resumed:
+                    yield from self._load(cache, number, chunk)
                 yield from self._initialise(cache, number, chunk)
 
     def _load(self, cache: Cache, number: int, chunk: int) -> Iterator[int]:

@@ -1,8 +1,9 @@
-"""Training and evaluation on one rank, which has a share of the samples and a shard of the rows."""
+"""Training and evaluation on one rank, which has a share of the samples, a shard of the rows, or both."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,7 +17,8 @@ from app.models.build import build_model
 from app.sharding.exchange import Exchange
 from app.sharding.plan import Plan
 from app.sharding.routing import Router
-from app.tracking.events import Evaluating, Event
+from app.tracking.events import Evaluating
+from app.training.checkpointing import Checkpointer, Host
 from app.training.dense import DenseModel, squared_norm
 from app.training.inputs import Copier, Step
 from app.training.job import Job
@@ -25,52 +27,77 @@ from app.training.metrics import BinaryMetrics
 from app.training.pipeline import Pipeline
 from app.training.preload import Preloader
 
+_EXTRAS = 5  # The loss, the row gradients' squared norm, and the first rank's three flags.
+
 
 class Trainer:
-    def __init__(
-        self,
-        job: Job,
-        plan: Plan,
-        shard: Shard,
-        world: World,
-        device: torch.device,
-        emit: Callable[[Event], None],
-    ) -> None:
+    def __init__(self, job: Job, plan: Plan, shard: Shard, world: World, device: torch.device, host: Host) -> None:
         self.plan, self.shard = plan, shard
-        self._job, self._config, self._device = job, job.config, device
+        self._job, self._config, self._world, self._device = job, job.config, world, device
+        self._emit = host.emit if world.rank == 0 else lambda event: None
         self._channel, self._read_channel = Channel(world, "step"), Channel(world, "read")
         self._copier, self._router = Copier(plan, device), Router(plan, Channel(world, "route"))
         self._exchange = Exchange(plan, self._channel, device)
-        self.dense = DenseModel(build_model(job.config), job.config, self._channel, device, extras=3)
-        self._emit = emit if world.rank == 0 else lambda event: None
-        self.meter = Meter(job.config, shard, self._channel, self._emit)
+        self.checkpointer = Checkpointer(job, world, host, self._emit)
+        self.meter = Meter(job.config, shard, world, self._channel, self._emit, self.checkpointer.history)
+        self.dense = None
+        if world.has_samples:
+            trainers = Channel(replace(world, size=world.trainers), "dense") if world.shard_actors else self._channel
+            self.dense = DenseModel(build_model(job.config), job.config, trainers, device, extras=_EXTRAS)
+            self.checkpointer.restore_dense(self.dense)
 
-    def train(self) -> None:
-        Preloader(self._job, self.plan, self.shard, self._channel).run(self._emit)
-        reader = Reader(self._config, self._job.train, self._read_channel, training=True)
-        self.dense.model.train()
-        with self._pipeline(reader, self._prefetch) as pipeline:
+    def train(self) -> bool:
+        """Returns once the last step is in a checkpoint: True, or False if it was asked to stop sooner."""
+        Preloader(self._job, self.plan, self.shard, self._channel, self.checkpointer).run(self._emit)
+        reader = Reader(self._config, self._job.train, self._read_channel, training=True, done=self.meter.step)
+        with self._pipeline(reader, self._prefetch, training=True) as pipeline:
             self.meter.start(reader.steps, pipeline.waits)
+            self.checkpointer.start_clock()
             for step in pipeline:
-                self._train_step(step)
+                if not self._train_step(step, last=step.share.step == reader.steps):
+                    self.shard.cancel()
+                    break
+        self.checkpointer.wait()
+        return self.meter.step >= reader.steps
 
-    def _train_step(self, step: Step) -> None:
+    def _train_step(self, step: Step, last: bool) -> bool:
+        """Returns whether to go on."""
         assert step.prefetched is not None
-        loss = sum(self._accumulate(step, round_) for round_ in range(step.share.cut.rounds))
+        part = sum(self._accumulate(step, round_) for round_ in range(step.share.cut.rounds))
         trained = [lookup for bank, lookup in zip(self.plan.banks, step.lookups, strict=True) if not bank.frozen]
         row_square = sum(squared_norm(lookup.gradients) for lookup in trained)
-        (loss_value, rows, report), dense = self.dense.reduce([loss, row_square, self.meter.is_due()])
-        norm = math.sqrt(rows + dense)
-        if not math.isfinite(loss_value) or not math.isfinite(norm):
+        flags = self.meter.is_due(), self.checkpointer.is_due(step.share.step), self.checkpointer.should_stop()
+        (loss, rows, report, save, stop), dense = self._reduce([part, row_square, *flags])
+        scale = self._clip(step.share.step, loss, math.sqrt(rows + dense))
+        self.shard.update(step.prefetched, scale)
+        if self.dense:
+            self.dense.update(scale)
+        saving = bool(save or stop or last)
+        self.meter.record(step.share.cut.samples, loss, report=saving or report > 0)
+        if saving:
+            self.checkpointer.save(self.meter.history(), self.shard, self.dense)
+        return not stop
+
+    def _reduce(self, extras: list[Tensor | float]) -> tuple[list[float], float]:
+        """Sums the dense gradients, and the extras with them. Returns those, and the gradients' squared norm."""
+        if self.dense and not self._world.shard_actors:
+            return self.dense.reduce(extras)
+        # Shard actors have no use for the dense gradients, so the extras travel apart.
+        square = self.dense.reduce([])[1] if self.dense else 0
+        own = torch.tensor([*map(float, extras), square if self._world.rank == 0 else 0])
+        *summed, square = self._channel.sum(own).tolist()
+        return summed, square
+
+    def _clip(self, step: int, loss: float, norm: float) -> float:
+        """The factor for every gradient."""
+        if not math.isfinite(loss) or not math.isfinite(norm):
+            self.checkpointer.wait()
             raise EmbankError(
-                f"Training diverged at step {step.share.step}: the loss is {loss_value} and the gradient norm is "
-                f"{norm}. Lower train.lr or embedding.lr, set train.clip_norm, or scale the dense columns."
+                f"Training diverged at step {step}: the loss is {loss} and the gradient norm is {norm}. "
+                "Lower train.lr or embedding.lr, set train.clip_norm, or scale the dense columns."
             )
         limit = self._config.train.clip_norm
-        scale = limit / norm if limit is not None and norm > limit else 1.0
-        self.shard.update(step.prefetched, scale)
-        self.dense.update(scale)
-        self.meter.record(step.share.cut.samples, loss_value, report=report > 0)
+        return limit / norm if limit is not None and norm > limit else 1.0
 
     def _accumulate(self, step: Step, round_: int) -> Tensor:
         """Forward and backward for one micro-batch on each rank. Returns its part of the step's loss."""
@@ -78,8 +105,8 @@ class Trainer:
         start, stop = cut.round_in_share(round_, rank)
         sums = [bank.requires_grad_() for bank in self._pool(step, round_)]
         loss = torch.zeros((), device=self._device)
-        if start < stop:
-            self.dense.begin_micro_batch(step.share.step, round_ * self._channel.size + rank)
+        if self.dense and start < stop:
+            self.dense.begin_micro_batch(step.share.step, round_ * self._world.trainers + rank)
             logits = self._logits(step, sums, start, stop)
             loss = binary_cross_entropy_with_logits(logits, step.labels[start:stop], reduction="sum") / cut.samples
             loss.backward()
@@ -98,8 +125,7 @@ class Trainer:
             Reader(self._config, self._job.eval, self._read_channel, training=False),
             BinaryMetrics(),
         )
-        self.dense.model.eval()
-        with self._pipeline(reader, self._look_up) as pipeline:
+        with self._pipeline(reader, self._look_up, training=False) as pipeline:
             for step in pipeline:
                 for round_ in range(step.share.cut.rounds):
                     start, stop = step.share.cut.round_in_share(round_, self._channel.rank)
@@ -121,6 +147,7 @@ class Trainer:
         return self._exchange.forward(partial, cut.sizes[round_].tolist())
 
     def _logits(self, step: Step, sums: list[Tensor], start: int, stop: int) -> Tensor:
+        assert self.dense is not None
         pooled: dict[str, Tensor] = {}
         for bank, vectors, scale in zip(self.plan.banks, sums, step.scales, strict=True):
             # Shards only sum. A mean is taken here, once the parts of a row-wise bag have been added up.
@@ -130,7 +157,9 @@ class Trainer:
         return self.dense.model(step.dense[start:stop], in_order).reshape(stop - start)
 
     @contextmanager
-    def _pipeline(self, reader: Reader, fetch_rows: Callable[[Step], Step]) -> Iterator[Pipeline]:
+    def _pipeline(self, reader: Reader, fetch_rows: Callable[[Step], Step], training: bool) -> Iterator[Pipeline]:
+        if self.dense:
+            self.dense.model.train(training)
         stages: dict[str, Callable] = {"copy": self._copier, "route": self._route, "prefetch": fetch_rows}
         pipeline = Pipeline(reader, stages, self._config.storage.lookahead)
         try:

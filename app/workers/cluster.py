@@ -3,8 +3,9 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import ray
 import torch
@@ -37,23 +38,25 @@ class Placement:
 
 
 def place(config: ClusterConfig, nodes: list[Node]) -> Placement:
-    gpu = config.device == "cuda" or (config.device == "auto" and sum(node.gpus for node in nodes) >= config.workers)
+    gpus = sum(node.gpus for node in nodes)
+    gpu = config.device == "cuda" or (config.device == "auto" and gpus >= config.min_workers)
 
-    def fits(cpus: float) -> bool:
-        return sum(node.workers(cpus, gpu) for node in nodes) >= config.workers
+    def room(cpus: float) -> int:
+        return sum(node.workers(cpus, gpu) for node in nodes)
 
-    if config.cpus_per_worker != "auto":
-        return Placement(config.cpus_per_worker, gpu, fits(config.cpus_per_worker))
-    fractions = [] if joins_cluster() else [hundredths / 100 for hundredths in range(99, 0, -1)]
-    # On a shared cluster, workers that do not fit wait for whole CPUs, which an autoscaler can add.
-    cpus = next(filter(fits, [*range(_MOST_AUTO_CPUS, 0, -1), *fractions]), 1)
-    return Placement(cpus, gpu, fits(cpus))
+    cpus = config.cpus_per_worker
+    if cpus == "auto":
+        wanted = min(config.max_workers, gpus) if gpu and gpus else config.max_workers
+        # On a shared cluster, workers that do not fit wait for whole CPUs, which an autoscaler can add.
+        fractions = [] if joins_cluster() else [hundredths / 100 for hundredths in range(99, 0, -1)]
+        cpus = next((cpus for cpus in [*range(_MOST_AUTO_CPUS, 0, -1), *fractions] if room(cpus) >= wanted), 1)
+    return Placement(cpus, gpu, fits=room(cpus) >= config.min_workers)
 
 
 def _shortfall(config: ClusterConfig, placement: Placement, nodes: list[Node]) -> str:
     each = f"{placement.cpus:g} CPU{' and a GPU' if placement.gpu else ''}"
     return (
-        f"{config.workers} workers with {each} each do not fit on "
+        f"{config.min_workers} workers with {each} each do not fit on "
         f"{sum(node.cpus for node in nodes):g} CPUs and {sum(node.gpus for node in nodes):g} GPUs."
     )
 
@@ -61,19 +64,31 @@ def _shortfall(config: ClusterConfig, placement: Placement, nodes: list[Node]) -
 def check_local_machine(config: ClusterConfig) -> None:
     if joins_cluster():
         return
+    if config.shard_labels or config.shard_resources:
+        raise InputError(
+            "cluster.shard_resources and cluster.shard_labels choose among a cluster's nodes. "
+            "Submit this run to a cluster, or remove them to train on this machine."
+        )
     nodes = [Node(get_num_cpus(), torch.cuda.device_count() if torch.cuda.is_available() else 0)]
     if not (placement := place(config, nodes)).fits:
         remedy = "set cluster.device=cpu" if placement.gpu else "cluster.cpus_per_worker, which may be a fraction"
         raise InputError(f"{_shortfall(config, placement, nodes)} Lower cluster.workers, or {remedy}.")
 
 
+def _folder_to_import_from() -> Path:
+    """Ray puts the current folder first on its workers' import path, where a user's own `app` would hide ours."""
+    hidden = Path("app.py").exists() or Path("app").exists()
+    return Path(__file__).parents[2] if hidden else Path.cwd()
+
+
 @contextmanager
 def connect(config: ClusterConfig) -> Iterator[Placement]:
     try:
-        if joins_cluster():
-            context = ray.init(logging_level=logging.ERROR)
-        else:
-            context = ray.init("local", logging_level=logging.ERROR, object_store_memory=_OBJECT_STORE_BYTES)
+        with chdir(_folder_to_import_from()):
+            if joins_cluster():
+                context = ray.init(logging_level=logging.ERROR)
+            else:
+                context = ray.init("local", logging_level=logging.ERROR, object_store_memory=_OBJECT_STORE_BYTES)
     except ConnectionError as error:
         raise EmbankError(f"Cannot reach Ray: {error} Unset RAY_ADDRESS to train on this machine.") from None
     try:

@@ -4,60 +4,72 @@ import logging
 import os
 import shlex
 import sys
-import tempfile
 from pathlib import Path
 
+from app.checkpoint.archive import Archive
+from app.checkpoint.folder import Folder
+from app.checkpoint.lease import lease
 from app.config import Config
+from app.errors import EmbankError
 from app.storage.scratch import remove_abandoned
 from app.tracking.console import ConsoleSink
-from app.tracking.events import Event, Sink, Summary
+from app.tracking.events import Event, Sink
 from app.tracking.mlflow_sink import MlflowSink
-from app.tracking.series import without_credentials
-from app.tracking.summary import write_summary
-from app.training.job import prepare_job
+from app.tracking.run_files import RunFiles
+from app.training.job import Job, prepare_job
 from app.workers.environment import configure_ray
-from app.workers.outputs import make_run_dir, tracking_uri
+from app.workers.outputs import check_run_dir, tracking_uri
 
 log = logging.getLogger(__name__)
 
 
 def train(config: Config) -> None:
     sys.path.append(os.getcwd())  # A user's model is imported from there.
+    check_run_dir(config)
     uri, job = tracking_uri(config), prepare_job(config)
-    configure_ray()
-    from app.workers.cluster import check_local_machine, connect
-    from app.workers.launch import launch
+    configure_ray(config.cluster)
+    from app.workers.cluster import check_local_machine
 
     check_local_machine(config.cluster)
-    make_run_dir(config)
-    mlflow = MlflowSink(config, uri)
-    sinks: list[Sink] = [ConsoleSink(), mlflow]
-    summaries = []
+    folder = Folder(config.run_dir)
+    with lease(folder):
+        Archive(folder).begin(job.run, workers=0)
+        mlflow, files = MlflowSink(config, uri, job.run), RunFiles(folder.write)
+        _train_on_ray(job, folder, files, [ConsoleSink(), files, mlflow])
+        Folder(config.run_dir, config.cluster.timeout_seconds).write("summary.json", files.summary_json(mlflow.run_id))
+    log.info("Summary: %s", folder.show("summary.json"))
+    if mlflow.run_id and uri.startswith("sqlite:"):
+        log.info("Metrics: mlflow ui --backend-store-uri %s", shlex.quote(uri))
+    elif mlflow.run_id:
+        log.info("Metrics: run %s at %s", mlflow.run_id, uri)
+
+
+def _train_on_ray(job: Job, folder: Folder, files: RunFiles, sinks: list[Sink]) -> None:
+    from app.workers.cluster import connect
+    from app.workers.launch import RAY_FOLDER, launch
 
     def send(event: Event) -> None:
-        if isinstance(event, Summary):
-            summaries.append(event)
         for sink in sinks:
             sink.send(event)
 
     status = "KILLED"
     try:
-        with (
-            tempfile.TemporaryDirectory(prefix="ray-train-", dir=config.run_dir) as ray_folder,
-            connect(config.cluster) as placement,
-        ):
-            log.info("Starting %d worker(s) on %s.", config.cluster.workers, "cuda" if placement.gpu else "cpu")
-            launch(job, placement, ray_folder, send)
-        status = "FINISHED"
+        folder.delete_tree(RAY_FOLDER)  # Pointers for the dashboard of a run that has ended.
+        with connect(job.config.cluster) as placement:
+            log.info("Starting workers on %s.", "cuda" if placement.gpu else "cpu")
+            launch(job, placement, send)
+        if files.summary:
+            status = "FINISHED"
+    except KeyboardInterrupt:
+        pass
     except Exception:
         status = "FAILED"
         raise
     finally:
         for sink in sinks:
             sink.close(status)
-        remove_abandoned(Path(config.scratch_dir))
-    log.info("Summary: %s", write_summary(config.run_dir, summaries[-1], mlflow.run_id))
-    if mlflow.run_id and uri.startswith("sqlite:"):
-        log.info("Metrics: mlflow ui --backend-store-uri %s", shlex.quote(uri))
-    elif mlflow.run_id:
-        log.info("Metrics: run %s at %s", mlflow.run_id, without_credentials(uri))
+        remove_abandoned(Path(job.config.scratch_dir))
+    if status == "KILLED":
+        last = Archive(folder).latest()
+        way_on = f"The same command resumes after step {last.step}." if last else "There is no checkpoint yet."
+        raise EmbankError(f"Interrupted. {way_on}")

@@ -2,16 +2,20 @@
 
 import os
 
+from app.config.schema import ClusterConfig
+
 
 def joins_cluster() -> bool:
     """`ray job submit` sets RAY_ADDRESS, and a user may."""
     return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
 
 
-def configure_ray() -> None:
+def configure_ray(config: ClusterConfig) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
-    os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # Nothing acts on its notice.
+    if config.min_workers < config.max_workers:
+        # After a node dies, Ray Train may first ask for the old number of workers, and wait this long for them.
+        os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "5")
     if not joins_cluster():
         # Despite its name, this is how Ray is told on any system to listen on loopback only.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"

@@ -1,30 +1,38 @@
-"""Runs a job's workers under Ray Train's `TorchTrainer`, and relays what they report."""
+"""Runs a job's workers under Ray Train's `TorchTrainer`."""
 
 import functools
 import os
 import re
-import threading
+import signal
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ray
-from ray.train import LoggingConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchConfig
+from ray.train.v2.api.config import CheckpointConfig, FailureConfig, LoggingConfig, RunConfig, ScalingConfig
+from ray.train.v2.torch.torch_trainer import TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from app.errors import EmbankError
+from app.config import Config
+from app.filesystems import locate
 from app.tracking.events import Event
 from app.training.job import Job
+from app.uris import join, last_part
 from app.workers.cluster import Placement
 from app.workers.mailbox import Mailbox
-from app.workers.worker import Assignment, run_worker
+from app.workers.node_watch import NodeWatch
+from app.workers.relay import Relay
+from app.workers.shard_actor import start_shard_actors
+from app.workers.supervisor import Assignment
+from app.workers.worker import run_worker
 
-_COLLECT_SECONDS = 0.5
+RAY_FOLDER = "ray"
+_RESIZE_SECONDS = 5
+_SHARD_CLOSE_SECONDS = 30
 
 
 @dataclass
@@ -36,41 +44,58 @@ class _OwnProcessGroups(TorchConfig):
         return Backend
 
 
-def launch(job: Job, placement: Placement, ray_folder: str, send: Callable[[Event], None]) -> None:
+class _Trainer(TorchTrainer):
+    """Ray Train's own Ctrl-C handler aborts at once. The relay's goes in front of it, to save first."""
+
+    relay: Relay
+
+    def _register_sigint_handler(self, controller: Any) -> None:
+        super()._register_sigint_handler(controller)
+        abort = signal.getsignal(signal.SIGINT)
+        assert callable(abort)
+        self.relay.take_signals(abort)
+
+
+def launch(job: Job, placement: Placement, send: Callable[[Event], None]) -> None:
+    """Returns when training has ended, or been stopped."""
+    config, cluster = job.config, job.config.cluster
+    name = re.sub(r"[^\w.-]", "_", last_part(config.run_dir))[:100] + f"-{uuid.uuid4().hex[:6]}"
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    mailbox: Any = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
-    name = re.sub(r"[^\w.-]", "_", Path(job.config.run_dir).name)[:100]
-    trainer = TorchTrainer(
-        functools.partial(run_worker, Assignment(job, placement.cpus, os.getcwd(), mailbox)),
+    mailbox = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote(cluster.max_restarts)
+    shards = start_shard_actors(cluster, name)
+    elastic = cluster.min_workers < cluster.max_workers
+    trainer = _Trainer(
+        functools.partial(run_worker, Assignment(job, placement.cpus, os.getcwd(), mailbox, shards)),
         torch_config=_OwnProcessGroups(),
         scaling_config=ScalingConfig(
-            num_workers=job.config.cluster.workers,
+            num_workers=(cluster.min_workers, cluster.max_workers) if elastic else cluster.max_workers,
+            elastic_resize_monitor_interval_s=_RESIZE_SECONDS,
             use_gpu=placement.gpu,
             resources_per_worker={"CPU": placement.cpus, **({"GPU": 1} if placement.gpu else {})},
         ),
-        run_config=RunConfig(
-            name=f"{name}-{uuid.uuid4().hex[:6]}", storage_path=ray_folder, logging_config=LoggingConfig("WARNING")
-        ),
+        run_config=_run_config(config, name),
     )
-
-    def relay() -> EmbankError | None:
-        events, failure = ray.get(mailbox.collect.remote())
-        for event in events:
-            send(event)
-        return failure
-
-    def keep_relaying() -> None:
-        with suppress(ray.exceptions.RayError):
-            while not ended.wait(_COLLECT_SECONDS):
-                relay()
-
-    ended = threading.Event()
-    thread = threading.Thread(target=keep_relaying, name="relay", daemon=True)
-    thread.start()
+    trainer.relay = relay = Relay(mailbox, send, cluster.timeout_seconds, NodeWatch() if elastic else None)
     try:
-        trainer.fit()
+        with suppress(SystemExit):  # How Ray Train ends an aborted run.
+            trainer.fit()
     finally:
-        ended.set()
-        thread.join()
-    if failure := relay():
-        raise failure
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        relay.close()
+        if shards:
+            ray.wait([shard.close.remote() for shard in shards], num_returns=len(shards), timeout=_SHARD_CLOSE_SECONDS)
+    if relay.failure:
+        raise relay.failure
+
+
+def _run_config(config: Config, name: str) -> RunConfig:
+    filesystem, path = locate(join(config.run_dir, RAY_FOLDER))
+    return RunConfig(
+        name=name,
+        storage_path=path,
+        storage_filesystem=filesystem,
+        failure_config=FailureConfig(max_failures=-1),  # The mailbox counts restarts, since the last checkpoint.
+        checkpoint_config=CheckpointConfig(num_to_keep=config.checkpoint.keep),
+        logging_config=LoggingConfig("WARNING"),
+    )

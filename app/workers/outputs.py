@@ -7,6 +7,7 @@ from pathlib import Path
 
 from app.config import Config
 from app.errors import InputError
+from app.uris import is_uri
 
 
 def _disposable_folder() -> Path | None:
@@ -23,21 +24,23 @@ def _refuse_if_disposable(key: str, path: str, example: str) -> None:
         )
 
 
-def make_run_dir(config: Config) -> None:
+def check_run_dir(config: Config) -> None:
+    if is_uri(config.run_dir):
+        return
     _refuse_if_disposable("run.dir", config.run_dir, "/mnt/shared/runs/first")
+    nearest = next(path for path in (Path(config.run_dir), *Path(config.run_dir).parents) if os.path.exists(path))
     try:
-        os.makedirs(config.run_dir, exist_ok=True)
-        tempfile.TemporaryFile(dir=config.run_dir).close()
+        tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        raise InputError(
-            f"run.dir: cannot write to {config.run_dir}: {error.strerror}. Choose another folder."
-        ) from None
+        raise InputError(f"run.dir: cannot write to {nearest}: {error.strerror}. Choose another folder.") from None
 
 
 def tracking_uri(config: Config) -> str:
     uri = config.mlflow.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
     if not uri:
         folder = config.run_dir if _disposable_folder() or not os.access(".", os.W_OK) else os.getcwd()
+        if is_uri(folder):
+            raise InputError("There is no lasting local folder for MLflow's file. Set mlflow.tracking_uri.")
         return f"sqlite:///{folder}/mlflow.db"
     if uri.startswith("sqlite:///"):
         _refuse_if_disposable("mlflow.tracking_uri", uri.removeprefix("sqlite:///"), "sqlite:////mnt/shared/mlflow.db")

@@ -22,6 +22,7 @@ from tests.support.ranks import on_threads
 
 def job_for(data, *overrides):
     tree = {
+        "run": {"dir": "/no/such/run"},
         "data": {"train": str(data), "label": "y", "dense": ["n"]},
         "tables": {"t": {"dim": 2, "features": ["ids"]}},
         "model": {"name": "tests.support.models:Recorder"},
@@ -40,7 +41,7 @@ def read_shares(job):
     def work(world):
         return list(Reader(job.config, job.train, Channel(world, "test"), training=True))
 
-    return on_threads(job.config.cluster.workers, work)
+    return on_threads(job.config.cluster.max_workers, work)
 
 
 def read_steps(job):
@@ -101,7 +102,7 @@ def test_each_row_group_is_decoded_once_by_one_worker(tmp_path, monkeypatch):
 
 def test_a_window_is_bounded_however_large_the_row_groups():
     groups = [RowGroup("a", 0, 0, 1_000_000), RowGroup("a", 1, 1_000_000, 7)]
-    sizes = [len(window.order) for window in windows(groups, 50_000, 16, shuffle_seed=1)]
+    sizes = [window.samples for window in windows(groups, 50_000, 16, shuffle_seed=1)]
     assert (max(sizes), sum(sizes)) == (50_000, 1_000_007)
 
 

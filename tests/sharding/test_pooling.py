@@ -31,7 +31,7 @@ def pooled(folder, tables, rows, *overrides, **columns):
 
 
 def test_a_row_wise_mean_is_taken_after_the_shards_are_added_up(tmp_path):
-    plan = make_plan(build_config(click_config("unused", "row_wise")), 2, [1] * 5)
+    plan = make_plan(build_config(click_config("unused", "row_wise")), range(2), [1] * 5)
     owners = plan.owners(0, np.arange(20))
     (a, b, *_), (c, *_) = (np.flatnonzero(owners == shard).tolist() for shard in (0, 1))
     table = {"features": ["ids"], "pooling": "mean", "sharding": "row_wise"}
@@ -66,9 +66,9 @@ def test_auto_splits_a_table_that_would_overload_a_shard_and_spreads_the_others(
     tables = {name: {"dim": 8, "features": [name]} for name in ("busy", "huge", "a", "b")}
     tables["huge"]["rows"], tables["a"]["rows"] = 10**9, 10
     config = build_config({"data": {"train": "unused", "label": "y"}, "tables": tables})
-    assert make_plan(config, 2, [100, 1, 1, 1]).homes == [EVERY_SHARD, EVERY_SHARD, 0, 1]
+    assert make_plan(config, range(2), [100, 1, 1, 1]).homes == [EVERY_SHARD, EVERY_SHARD, 0, 1]
 
 
 def test_row_wise_shards_own_even_shares_of_strided_ids():
-    plan = make_plan(build_config(click_config("unused", "row_wise")), 3, [1] * 5)
+    plan = make_plan(build_config(click_config("unused", "row_wise")), range(3), [1] * 5)
     assert np.bincount(plan.owners(0, np.arange(30_000) * 3072)) == pytest.approx([10_000] * 3, rel=0.03)

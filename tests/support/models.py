@@ -1,5 +1,8 @@
 """Users' models. They import nothing from `app`."""
 
+import os
+import time
+
 import torch
 from torch import nn
 
@@ -60,6 +63,21 @@ class NanAt(Smooth):
     def forward(self, dense, pooled):
         self.left -= self.training
         return super().forward(dense, pooled) * (float("nan") if self.left == 0 else 1)
+
+
+class Gated(Smooth):
+    """Sleeps in each micro-batch while a file exists, so that a test decides when the run may hurry to its end."""
+
+    def __init__(self, dense_dim, feature_dims, gate):
+        super().__init__(dense_dim, feature_dims)
+        self.gate = gate
+
+    def forward(self, dense, pooled):
+        if self.training and os.path.exists(self.gate):
+            time.sleep(0.4)
+        if self.training and os.path.exists(f"{self.gate}.bug"):
+            raise ZeroDivisionError("a bug in the model")
+        return super().forward(dense, pooled)
 
 
 class WrongShape(Smooth):

@@ -1,9 +1,11 @@
 """Runs the engine without Ray, on ranks that talk over real gloo connections."""
 
+import functools
 import queue
 import tempfile
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from multiprocessing import get_context
 
@@ -13,31 +15,32 @@ import torch.distributed as dist
 
 from app.collectives import World
 from app.config import build_config
+from app.errors import TransientError
 from app.storage.layout import UNTRAINED
+from app.training.checkpointing import Host
 from app.training.job import prepare_job
-from app.training.rank import open_trainer
+from app.training.rank import finish, open_trainer
 
 CPU = torch.device("cpu")
 
 
-def on_threads(size, work):
-    """Each rank's result. The first failure is raised at once, since the other ranks may be waiting for it."""
+def on_threads(size, work, shard_actors=0):
+    """Each rank's result. Of several failures, the cause is raised, not the loss of contact that it led to."""
     store, results = dist.HashStore(), queue.SimpleQueue()
 
     def run(rank):
         try:
-            results.put((rank, work(World(rank, size, store, timeout_seconds=120))))
+            with closing(World(rank, size, store, timeout_seconds=120, shard_actors=shard_actors)) as world:
+                results.put((rank, work(world)))
         except BaseException as error:
             results.put(error)
 
     for rank in range(size):
         threading.Thread(target=run, args=(rank,), daemon=True).start()
-    by_rank = {}
-    while len(by_rank) < size:
-        if isinstance(result := results.get(), BaseException):
-            raise result
-        by_rank[result[0]] = result[1]
-    return [by_rank[rank] for rank in range(size)]
+    outcomes = [results.get() for _ in range(size)]
+    if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
+        raise min(errors, key=lambda error: isinstance(error, TransientError))
+    return [dict(outcomes)[rank] for rank in range(size)]
 
 
 @dataclass
@@ -63,12 +66,12 @@ def rows_of(trainer, keys):
                 yield key, np.split(values, [cache.bank.layout.dim])
 
 
-def _train_rank(job, world, keys, device):
+def _train_rank(job, world, keys, device, host_of=None):
     events = []
-    with open_trainer(job, world, device, events.append) as trainer:
-        trainer.train()
-        summary = trainer.meter.summarise(trainer.evaluate() if job.eval else None)
-        return list(rows_of(trainer, keys)), trainer.dense.model.cpu(), summary, events
+    host = host_of(world, events.append) if host_of else Host(events.append)
+    with open_trainer(job, world, device, host) as trainer:
+        summary = finish(trainer, job) if trainer.train() else None
+        return list(rows_of(trainer, keys)), trainer.dense and trainer.dense.model.cpu(), summary, events
 
 
 def _train_process(job, rank, size, path, keys, device):
@@ -76,21 +79,27 @@ def _train_process(job, rank, size, path, keys, device):
     return _train_rank(job, World(rank, size, dist.FileStore(path, size), timeout_seconds=120), keys, device)
 
 
-def train(tree, *overrides, keys=(), device=CPU, processes=False):
-    """Threads share torch's random generator, so a model that draws from it on several ranks needs processes."""
+def train(tree, *overrides, keys=(), device=CPU, processes=False, live=None, host_of=None):
+    """`live` is how many workers there are, if not the most.
+
+    Threads share torch's random generator, so a model that draws from it on several ranks needs processes.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        job = prepare_job(build_config(tree, [f"run.dir={folder}", "storage.cache_size=64MiB", *overrides]))
-        size, keys = job.config.cluster.workers, list(keys)
+        defaults = [f"run.dir={folder}/run", f"storage={{dir: {folder}/ssd, cache_size: 64MiB}}"]
+        job = prepare_job(build_config(tree, [*defaults, *overrides]))
+        cluster, keys = job.config.cluster, list(keys)
+        size = (live or cluster.max_workers) + cluster.shard_actors
         if processes:
             with ProcessPoolExecutor(size, get_context("spawn")) as pool:
                 arguments = size, f"{folder}/store", keys, device
                 futures = [pool.submit(_train_process, job, rank, *arguments) for rank in range(size)]
                 results = [future.result() for future in futures]
         else:
-            results = on_threads(size, lambda world: _train_rank(job, world, keys, device))
+            work = functools.partial(_train_rank, job, keys=keys, device=device, host_of=host_of)
+            results = on_threads(size, work, cluster.shard_actors)
     rows = [row for result in results for row in result[0]]
     assert len(dict(rows)) == len(rows), "a row is on two shards"
-    models = [result[1] for result in results]
+    models = [result[1] for result in results if result[1] is not None]
     dense = models[0].state_dict()
     for model in models[1:]:
         torch.testing.assert_close(model.state_dict(), dense, rtol=0, atol=0)
@@ -100,3 +109,9 @@ def train(tree, *overrides, keys=(), device=CPU, processes=False):
 
 def total(trained, counter):
     return sum(counts[counter] for counts in trained.summary.tables.values())
+
+
+def assert_same_bits(first, second):
+    np.testing.assert_equal(first.rows, second.rows)
+    np.testing.assert_equal(first.state, second.state)
+    torch.testing.assert_close(first.dense, second.dense, rtol=0, atol=0)

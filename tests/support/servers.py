@@ -79,6 +79,16 @@ def ray_head(folder, *options):
     access = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
     command = [BIN / "ray", "start", "--head", "--block", "--port", port, "--dashboard-port", dashboard, *options]
     command += ["--object-store-memory", 2**27, "--disable-usage-stats"]
-    with running(command, folder / "ray.log", folder, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", **access):
+    with running(command, folder / "ray.log", folder, **access):
         wait_until(lambda: "Ray runtime started" in (folder / "ray.log").read_text())
         yield {**access, "RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
+
+
+@contextmanager
+def ray_node(folder, access, *options):
+    """Another node of the cluster. Leaving the context kills it without warning."""
+    command = [BIN / "ray", "start", "--block", "--address", access["RAY_ADDRESS"], "--object-store-memory", 2**27]
+    log = folder / f"node-{time.monotonic_ns()}.log"
+    with running([*command, *options], log, folder, **access) as node:
+        wait_until(lambda: "Ray runtime started" in log.read_text())  # Two that start together take one socket.
+        yield node

@@ -11,7 +11,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from app.tracking.events import Progress
 from tests.support.clicks import STEPS, click_config, write_clicks
 from tests.support.plain import PlainModel
-from tests.support.ranks import total, train
+from tests.support.ranks import assert_same_bits, total, train
 
 TOLERANCE = 1e-5
 
@@ -40,12 +40,6 @@ def assert_same_model(trained, expected):
     np.testing.assert_allclose(losses, expected.losses, rtol=0, atol=TOLERANCE)
 
 
-def assert_same_bits(first, second):
-    np.testing.assert_equal(first.rows, second.rows)
-    np.testing.assert_equal(first.state, second.state)
-    torch.testing.assert_close(first.dense, second.dense, rtol=0, atol=0)
-
-
 @pytest.mark.parametrize("init", ["lazy", "bulk"])
 @pytest.mark.parametrize("state", ["offloaded", "resident"])
 @pytest.mark.parametrize("cache", ["tiny", "ample"])
@@ -68,6 +62,16 @@ def test_twenty_steps_agree_with_plain_pytorch(data, device, workers, accumulati
     assert_same_model(trained, expected)
     assert (total(trained, "evictions") > 0) == (cache == "tiny")
     assert (total(trained, "ssd_read_bytes") > 0) == (cache == "tiny" or init == "bulk")
+
+
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])
+@pytest.mark.parametrize(("live", "shard_actors"), [(1, 1), (2, 2), (2, 0)])
+def test_fewer_workers_and_dedicated_shards_agree_with_plain_pytorch(data, device, live, shard_actors, sharding):
+    tree = click_config(data, sharding)
+    tree["train"]["clip_norm"] = 0.2
+    expected = plain(tree)
+    layout = f"cluster={{workers: [1, 3], shard_actors: {shard_actors}}}", "storage.cache_size=4KiB"
+    assert_same_model(train(tree, *layout, keys=expected.rows, device=device, live=live), expected)
 
 
 @pytest.mark.parametrize("clip_norm", [None, 0.2])

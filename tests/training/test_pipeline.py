@@ -30,8 +30,8 @@ class Journal:
     def after(self, monkeypatch, owner, method, event):
         real = getattr(owner, method)
 
-        def noting(*arguments):
-            result = real(*arguments)
+        def noting(*arguments, **options):
+            result = real(*arguments, **options)
             self.note(event)
             return result
 

@@ -8,12 +8,14 @@ from app.workers.cluster import Node, Placement, place
 @pytest.mark.parametrize(
     ("address", "config", "nodes", "expected"),
     [
-        ("", ClusterConfig(workers=2), [Node(9, 0)], Placement(4, gpu=False, fits=True)),
-        ("", ClusterConfig(workers=3), [Node(2, 0)], Placement(0.66, gpu=False, fits=True)),
-        ("", ClusterConfig(workers=4, cpus_per_worker=0.5), [Node(2, 1)], Placement(0.5, gpu=False, fits=True)),
+        ("", ClusterConfig(workers=[2]), [Node(9, 0)], Placement(4, gpu=False, fits=True)),
+        ("", ClusterConfig(workers=[3]), [Node(2, 0)], Placement(0.66, gpu=False, fits=True)),
+        ("", ClusterConfig(workers=[4], cpus_per_worker=0.5), [Node(2, 1)], Placement(0.5, gpu=False, fits=True)),
         ("", ClusterConfig(device="cuda"), [Node(2, 0)], Placement(1, gpu=True, fits=False)),
-        ("auto", ClusterConfig(workers=4), [Node(64, 0), Node(8, 2), Node(12, 2)], Placement(4, gpu=True, fits=True)),
-        ("auto", ClusterConfig(workers=3), [Node(2, 0)], Placement(1, gpu=False, fits=False)),
+        ("auto", ClusterConfig(workers=[4]), [Node(64, 0), Node(8, 2), Node(12, 2)], Placement(4, gpu=True, fits=True)),
+        ("auto", ClusterConfig(workers=[3]), [Node(2, 0)], Placement(1, gpu=False, fits=False)),
+        ("auto", ClusterConfig(workers=[1, 3]), [Node(8, 0), Node(8, 0)], Placement(4, gpu=False, fits=True)),
+        ("auto", ClusterConfig(workers=[1, 8]), [Node(8, 2)], Placement(4, gpu=True, fits=True)),
     ],
 )
 def test_workers_share_out_what_the_nodes_have(monkeypatch, address, config, nodes, expected):

@@ -1,0 +1,1 @@
+"""What a run keeps in `run.dir`: saving, restoring and resharding."""

@@ -1,0 +1,118 @@
+"""The checkpoints in a run's folder, and the attempts that wrote them."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from app.checkpoint.folder import PARTIAL, Folder
+from app.checkpoint.manifest import DamageError, Manifest
+from app.errors import EmbankError, StorageError
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One start of the workers. A driver marks its own start with an attempt of no workers."""
+
+    number: int
+    run: str
+    workers: int
+
+    @property
+    def name(self) -> str:
+        return f"attempts/{self.number:06d}-{self.run}-{self.workers}"
+
+
+class Archive:
+    """Every file's name starts with its attempt's number, so no two attempts write the same file."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+
+    def attempts(self) -> list[Attempt]:
+        matches = (re.fullmatch(r"attempts/(\d+)-(\w+)-(\d+)", name) for name in self.folder.names("attempts"))
+        return [Attempt(int(match[1]), match[2], int(match[3])) for match in matches if match]
+
+    def begin(self, run: str, workers: int) -> Attempt:
+        """Call this before choosing a checkpoint: from then on, no earlier attempt deletes anything."""
+        attempt = Attempt(self._last_number() + 1, run, workers)
+        self.folder.write(attempt.name)
+        return attempt
+
+    def _last_number(self) -> int:
+        return max(map(_attempt_of, self.folder.names("attempts") + self.manifest_names()), default=0)
+
+    def manifest_names(self) -> list[str]:
+        """Oldest first."""
+        return [name for name in self.folder.names("checkpoints") if re.fullmatch(r".*/\d+-step-\d+\.json", name)]
+
+    def manifest(self, name: str) -> Manifest:
+        return Manifest.decode(self.folder.read(name), name, self.folder.show(name))
+
+    def latest(self) -> Manifest | None:
+        while names := self.manifest_names():
+            with self.explaining_damage(), suppress(FileNotFoundError):  # A live run has just replaced it.
+                return self.manifest(names[-1])
+        return None
+
+    def read_dense(self, manifest: Manifest) -> bytes:
+        try:
+            content = self.folder.read(manifest.dense.name)
+        except FileNotFoundError:
+            raise DamageError(manifest.dense.name, "it is missing") from None
+        if hashlib.sha256(content).hexdigest() != manifest.dense.sha256:
+            raise DamageError(manifest.dense.name, "its checksum does not match")
+        return content
+
+    def commit(self, manifest: Manifest, keep: int) -> None:
+        """Every file that the manifest names must be durable already."""
+        self._check_current(manifest.attempt)
+        self.folder.write(manifest.name, manifest.encode())
+        # A later attempt either has seen this manifest, or is seen here, before its checkpoint can be deleted.
+        self._check_current(manifest.attempt)
+        names = self.manifest_names()
+        for name in names[:-keep]:
+            self.folder.delete(name)
+        self.folder.sync("checkpoints")
+        self.remove_unneeded(manifest.attempt)
+
+    def remove_unneeded(self, attempt: int) -> None:
+        """Deletes the files of this and earlier attempts that no checkpoint names."""
+        try:
+            needed = {file.name for name in self.manifest_names() for file in self.manifest(name).files}
+        except DamageError:
+            return  # What that checkpoint needs is unknown, until it is retired in its turn.
+        unfinished = [name for name in self.folder.names("checkpoints") if name.endswith(PARTIAL)]
+        for name in self.folder.names("files") + unfinished:
+            if name not in needed and 0 < _attempt_of(name) <= attempt:
+                self.folder.delete(name)
+
+    def _check_current(self, attempt: int) -> None:
+        if self._last_number() > attempt:
+            raise EmbankError(f"Another run has taken over {self.folder.show('')}, so this one stops.")
+
+    @contextmanager
+    def explaining_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except DamageError as damage:
+            raise StorageError(self.explain(damage)) from None
+
+    def explain(self, damage: DamageError) -> str:
+        """Names the file, and offers the newest checkpoint that does without it."""
+        problem, spoilt = f"Cannot use {self.folder.show(damage.name)}: {damage}.", list[str]()
+        for name in reversed(self.manifest_names()):
+            with suppress(DamageError):
+                manifest = self.manifest(name)
+                if all(file.name != damage.name for file in manifest.files):
+                    if not spoilt:
+                        return f"{problem} The checkpoint of step {manifest.step} does not need it."
+                    return f"{problem} To resume from step {manifest.step} instead, delete {' and '.join(spoilt)}."
+            spoilt.append(self.folder.show(name))
+        return f"{problem} No earlier checkpoint does without it. Restore it from a copy, or train in a new run.dir."
+
+
+def _attempt_of(name: str) -> int:
+    match = re.match(r"\w+/(\d+)-", name)
+    return int(match[1]) if match else 0

@@ -1,0 +1,131 @@
+"""A folder, local or remote, whose files appear whole or not at all."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from pyarrow import fs
+
+from app.errors import StorageError
+from app.filesystems import locate
+from app.uris import is_uri, join, without_credentials
+
+T = TypeVar("T")
+PARTIAL = ".partial"
+
+
+class Folder:
+    """Remote calls are retried for `patience` seconds. A missing file raises FileNotFoundError."""
+
+    def __init__(self, location: str, patience: float = 0) -> None:
+        self.location, self.remote, self._patience = location, is_uri(location), patience
+        self._filesystem, self._root = locate(location)
+
+    def show(self, name: str) -> str:
+        return without_credentials(join(self.location, name))
+
+    def path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    def names(self, subfolder: str) -> list[str]:
+        selector = fs.FileSelector(self.path(subfolder), allow_not_found=True)
+        found = self._call("list", subfolder, lambda: self._filesystem.get_file_info(selector))
+        return sorted(f"{subfolder}/{info.base_name}" for info in found if info.is_file)
+
+    def size(self, name: str) -> int | None:
+        return self._call("read", name, lambda: self._filesystem.get_file_info(self.path(name))).size
+
+    def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
+        """May return fewer bytes than asked for, if the file ends."""
+
+        def read_span() -> bytes:
+            with self._filesystem.open_input_file(self.path(name)) as file:
+                left = file.size() - start
+                return file.read_at(left if size is None else min(size, left), start) if left > 0 else b""
+
+        return self._call("read", name, read_span)
+
+    def write(self, name: str, *parts: bytes | memoryview, durable: bool = True) -> None:
+        """When this returns, a durable file survives a power cut."""
+
+        def upload() -> None:
+            # An object store shows an object once all of it has arrived. HDFS does not, but it can rename.
+            target = self.path(name)
+            renames = self._filesystem.type_name == "hdfs"
+            with self._filesystem.open_output_stream(target + PARTIAL * renames, compression=None) as stream:
+                for part in parts:
+                    stream.write(part)
+            if renames:
+                self._filesystem.move(target + PARTIAL, target)
+
+        self._call(
+            "write", name, upload if self.remote else lambda: _write_local(Path(self.path(name)), parts, durable)
+        )
+
+    def delete(self, name: str) -> None:
+        remove = self._filesystem.delete_file if self.remote else os.unlink
+        with suppress(FileNotFoundError):
+            self._call("delete", name, lambda: remove(self.path(name)))
+
+    def delete_tree(self, subfolder: str) -> None:
+        with suppress(FileNotFoundError):
+            self._call("delete", subfolder, lambda: self._filesystem.delete_dir(self.path(subfolder)))
+
+    def sync(self, subfolder: str) -> None:
+        """Makes deletions survive a power cut."""
+        if not self.remote:
+            self._call("sync", subfolder, lambda: _sync(Path(self.path(subfolder))))
+
+    def _call(self, action: str, name: str, call: Callable[[], T]) -> T:
+        deadline, pause = time.monotonic() + self._patience * self.remote, 0.25
+        while True:
+            try:
+                return call()
+            except OSError as error:
+                if isinstance(error, FileNotFoundError) and action != "write":
+                    raise
+                if time.monotonic() + pause > deadline:
+                    remedy = (
+                        "Check the server and the credentials" if self.remote else "Check the disk and its free space"
+                    )
+                    cause = os.strerror(error.errno) if error.errno else str(error).rstrip(".")
+                    raise StorageError(f"Cannot {action} {self.show(name)}: {cause}. {remedy}.") from None
+            time.sleep(pause)
+            pause = min(2 * pause, 10)
+
+
+def _write_local(path: Path, parts: tuple[bytes | memoryview, ...], durable: bool) -> None:
+    _make_folder(path.parent)
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        with open(partial, "wb", buffering=0) as file:
+            for part in parts:
+                left = memoryview(part).cast("B")
+                while len(left):
+                    left = left[os.write(file.fileno(), left) :]
+            if durable:
+                os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError:
+        partial.unlink(missing_ok=True)
+        raise
+    if durable:
+        _sync(path.parent)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

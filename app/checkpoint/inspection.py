@@ -1,0 +1,87 @@
+"""`embank inspect`: what a run's folder holds, and whether it is whole."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from app.checkpoint.archive import Archive
+from app.checkpoint.folder import Folder
+from app.checkpoint.manifest import DamageError, Manifest, RowFile
+from app.checkpoint.rowfile import read_rows, record_type
+from app.embedding.optimizers import state_width
+from app.errors import InputError
+from app.sizes import format_size
+
+
+def inspect_run(location: str, verify: bool) -> dict[str, Any]:
+    """Checks that every file is there and has its size. `verify` reads every checksum too."""
+    archive, manifests, damage = Archive(Folder(location)), [], []
+    if not (names := archive.manifest_names()):
+        raise InputError(f"{location} holds no checkpoint. Give the run.dir of a run that has saved one.")
+    for name in names:
+        try:
+            manifests.append(archive.manifest(name))
+        except DamageError as error:
+            damage.append(error)
+    files = {file.name: (manifest, file) for manifest in manifests for file in manifest.files}
+    for manifest, file in files.values():
+        try:
+            if (size := archive.folder.size(file.name)) != file.bytes:
+                raise DamageError(
+                    file.name, "it is missing" if size is None else f"it has {size} bytes, not {file.bytes}"
+                )
+            if verify and isinstance(file, RowFile):
+                sum(map(len, read_rows(archive.folder, file)))
+            elif verify:
+                archive.read_dense(manifest)
+        except DamageError as error:
+            damage.append(error)
+    return {
+        "checkpoints": [_describe(archive, manifest) for manifest in manifests],
+        "tables": _tables(manifests[-1]) if manifests else {},
+        "bytes": sum(file.bytes for _, file in files.values()),
+        "verified": verify and not damage,
+        "problems": list(map(archive.explain, damage)),
+    }
+
+
+def _describe(archive: Archive, manifest: Manifest) -> dict[str, Any]:
+    return {
+        "step": manifest.step,
+        "samples": manifest.history.samples,
+        "time": manifest.time,
+        "bytes": sum(file.bytes for file in manifest.files),
+        "new_bytes": manifest.dense.bytes + sum(file.bytes for file in manifest.layers[-1].files),
+        "manifest": archive.folder.show(manifest.name),
+    }
+
+
+def _tables(manifest: Manifest) -> dict[str, dict[str, int]]:
+    tables, settings = {}, manifest.settings
+    for name, counts in manifest.history.tables.items():
+        dim = settings[f"tables.{name}.dim"]
+        state = 0 if settings[f"tables.{name}.frozen"] else state_width(settings["embedding.optimizer"], dim)
+        tables[name] = {"dim": dim, "rows": counts["rows"], "bytes": counts["rows"] * record_type(dim, state).itemsize}
+    return tables
+
+
+def print_report(report: dict[str, Any]) -> None:
+    console = Console(highlight=False)
+    checkpoints = _table("saved", "step", "samples", "size", "new in it")
+    for item in report["checkpoints"]:
+        sizes = format_size(item["bytes"]), format_size(item["new_bytes"])
+        checkpoints.add_row(item["time"], f"{item['step']:,}", f"{item['samples']:,}", *sizes)
+    tables = _table("table", "dim", "rows", "size")
+    for name, item in report["tables"].items():
+        tables.add_row(Text(name), str(item["dim"]), f"{item['rows']:,}", format_size(item["bytes"]))
+    verdict = " Every checksum matches." if report["verified"] else ""
+    console.print(checkpoints, "", tables, "", f"{format_size(report['bytes'])} in all.{verdict}", sep="\n")
+
+
+def _table(first: str, *numbers: str) -> Table:
+    table = Table(first, box=None, pad_edge=False)
+    for heading in numbers:
+        table.add_column(heading, justify="right")
+    return table

@@ -1,0 +1,128 @@
+"""The manifest: the one file whose appearance commits a checkpoint."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from app.errors import InputError
+
+VERSION = 1
+
+
+class DamageError(Exception):
+    """A stored file is missing, or is not what was written."""
+
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(cause)
+        self.name = name
+
+
+@dataclass(frozen=True)
+class RowFile:
+    name: str
+    bytes: int
+    records: int
+    dim: int
+    state: int
+    tables: list[int]
+    partitions: list[int]
+    """The lowest and the highest that it holds."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The rows that changed after the layer before it, up to `step`. No row is in two of its files."""
+
+    step: int
+    files: list[RowFile]
+
+    @property
+    def records(self) -> int:
+        return sum(file.records for file in self.files)
+
+
+@dataclass(frozen=True)
+class DenseFile:
+    name: str
+    bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: str
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class History:
+    """What the run had measured."""
+
+    step: int = 0
+    samples: int = 0
+    samples_per_second: float = 0
+    losses: list[float] = dataclasses.field(default_factory=list)
+    """Of the latest steps, so that those which a crash kept from MLflow can still be sent."""
+    tables: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    run: str
+    attempt: int
+    time: str
+    settings: dict[str, Any]
+    """Those that a resumed run must share."""
+    data: list[DataFile]
+    history: History
+    dense: DenseFile
+    layers: list[Layer]
+    """Oldest first. A row's value is in the last layer that has it."""
+
+    @property
+    def step(self) -> int:
+        return self.history.step
+
+    @property
+    def name(self) -> str:
+        return f"checkpoints/{self.attempt:06d}-step-{self.step:010d}.json"
+
+    @property
+    def files(self) -> list[RowFile | DenseFile]:
+        return [self.dense, *(file for layer in self.layers for file in layer.files)]
+
+    def encode(self) -> bytes:
+        body = dataclasses.asdict(self)
+        return json.dumps({"version": VERSION, "sha256": _digest(body), "checkpoint": body}).encode()
+
+    @staticmethod
+    def decode(content: bytes, name: str, shown: str) -> "Manifest":
+        try:
+            whole = json.loads(content)
+            if whole["version"] > VERSION:
+                raise InputError(
+                    f"{shown} has checkpoint format version {whole['version']}, and this Embank reads up to "
+                    f"{VERSION}. Upgrade Embank."
+                )
+            body = whole["checkpoint"]
+            if whole["version"] != VERSION or whole["sha256"] != _digest(body):
+                raise DamageError(name, "its checksum does not match")
+        except (ValueError, KeyError, TypeError):
+            raise DamageError(name, "it is not a whole manifest") from None
+        return Manifest(
+            **{
+                **body,
+                "data": [DataFile(**file) for file in body["data"]],
+                "history": History(**body["history"]),
+                "dense": DenseFile(**body["dense"]),
+                "layers": [
+                    Layer(layer["step"], [RowFile(**file) for file in layer["files"]]) for layer in body["layers"]
+                ],
+            }
+        )
+
+
+def _digest(body: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body).encode()).hexdigest()

@@ -1,0 +1,37 @@
+"""A shard actor's own copy of its checkpoint files, so that it rolls back without the network."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from app.checkpoint.folder import Folder
+from app.checkpoint.manifest import DamageError, Manifest, RowFile
+
+
+class Mirror:
+    def __init__(self, path: Path) -> None:
+        self.folder = Folder(str(path))
+        (path / "files").mkdir(exist_ok=True)
+
+    def add(self, source: Folder, name: str, parts: Sequence[bytes | memoryview] = ()) -> None:
+        """Links the file where that is possible. Otherwise copies it, from `parts` if they are given."""
+        if not source.remote:
+            try:
+                os.link(source.path(name), self.folder.path(name))
+            except OSError:
+                pass
+            else:
+                return
+        self.folder.write(name, *(parts or [source.read(name)]), durable=False)
+
+    def holding(self, source: Folder, file: RowFile) -> Folder:
+        if self.folder.size(file.name) is None:
+            try:
+                self.add(source, file.name)
+            except FileNotFoundError:
+                raise DamageError(file.name, "it is missing") from None
+        return self.folder
+
+    def keep_only(self, manifest: Manifest) -> None:
+        for name in set(self.folder.names("files")) - {file.name for file in manifest.files}:
+            self.folder.delete(name)

@@ -1,0 +1,77 @@
+"""Decides whether a config and its data can go on from a checkpoint."""
+
+import functools
+import json
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+from app.checkpoint.manifest import DataFile
+from app.config import Config
+from app.data.discovery import fingerprint, list_files
+from app.errors import InputError
+from app.uris import last_part, without_credentials
+
+_FIXED = (
+    "run.seed",
+    "data.label",
+    "data.dense",
+    "data.transforms",
+    "data.shuffle",
+    "data.window",
+    "data.shuffle_streams",
+    "embedding.optimizer",
+    "embedding.init_scale",
+    "embedding.dtype",
+    "model.name",
+    "model.options",
+    "train.batch_size",
+    "train.optimizer",
+)
+_FIXED_IN_TABLE = ("dim", "features", "weights", "pooling", "frozen")
+
+
+def fixed_settings(config: Config) -> dict[str, Any]:
+    """The settings that decide the order of samples, or what the stored numbers mean."""
+    settings: dict[str, Any] = {key: functools.reduce(getattr, key.split("."), config) for key in _FIXED}
+    settings["tables"] = list(config.tables)
+    for name, table in config.tables.items():
+        settings |= {f"tables.{name}.{key}": getattr(table, key) for key in _FIXED_IN_TABLE}
+        files = list_files(f"tables.{name}.init_from", [table.init_from]) if table.init_from else []
+        settings[f"tables.{name}.init_from"] = sorted(map(fingerprint, files))
+    return json.loads(json.dumps(settings, default=str))
+
+
+def check_settings(now: dict[str, Any], then: dict[str, Any], run_dir: str) -> None:
+    changes = [
+        f"the content of {key} has changed"
+        if key.endswith(".init_from")
+        else f"{key} was {json.dumps(value)} and is now {json.dumps(now[key])}"
+        for key, value in then.items()
+        if key in now and now[key] != value
+    ]
+    if changes:
+        raise InputError(
+            f"Cannot resume the run in {run_dir}: {'; '.join(changes)}. "
+            "Undo that to resume, or set another run.dir to train from the start."
+        )
+
+
+def find_again(recorded: Sequence[DataFile], paths: Sequence[str], run_dir: str) -> list[str]:
+    """The run's files among these paths, in its order. They may have moved, and others may have arrived."""
+    known, found = functools.cache(fingerprint), []
+    by_name: dict[str, list[str]] = {}
+    for path in paths:
+        by_name.setdefault(last_part(path), []).append(path)
+    for file in recorded:
+        namesakes = by_name.get(last_part(file.path), [])
+        same_place = [path for path in namesakes if without_credentials(path) == file.path]
+        match = next((path for path in same_place or chain(namesakes, paths) if known(path) == file.fingerprint), None)
+        if match is None:
+            change = "has changed" if namesakes else "is no longer in data.train"
+            raise InputError(
+                f"Cannot resume the run in {run_dir}: {file.path} {change}. "
+                "Put it back to resume, or set another run.dir to train from the start."
+            )
+        found.append(match)
+    return found

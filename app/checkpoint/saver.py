@@ -1,0 +1,142 @@
+"""Writes checkpoints behind training: each shard its changed rows, then the first rank the manifest."""
+
+import dataclasses
+import hashlib
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from app.background import in_background
+from app.checkpoint.archive import Archive, Attempt
+from app.checkpoint.manifest import DataFile, DenseFile, History, Layer, Manifest, RowFile
+from app.checkpoint.mirror import Mirror
+from app.checkpoint.rowfile import encode_rows
+from app.collectives import Channel
+from app.embedding.shard import Shard
+from app.embedding.snapshot import Snapshot
+from app.errors import StorageError
+from app.storage.layout import UNTRAINED
+
+_FILE_BYTES = 64 * 2**20
+_MAX_LAYERS = 32
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """What all of an attempt's manifests share."""
+
+    attempt: Attempt
+    settings: dict[str, Any]
+    data: list[DataFile]
+    keep: int
+
+
+def layers_to_keep(last: Manifest | None) -> list[Layer]:
+    """The next checkpoint is these layers, and one more with every row that has changed since them."""
+    if last is None:
+        return []
+    sizes = [layer.records for layer in last.layers]
+    if sum(sizes) > 2 * sum(table["rows"] for table in last.history.tables.values()):
+        return []  # Mostly dead.
+    if len(sizes) < _MAX_LAYERS:
+        return last.layers
+    # Merge the small, recent layers, and leave those that outweigh all that came after them.
+    return last.layers[
+        : next((i for i in range(_MAX_LAYERS // 2) if sizes[i] <= sum(sizes[i + 1 :])), _MAX_LAYERS // 2)
+    ]
+
+
+class Saver:
+    """One save runs at a time. Every rank calls `start` at the same steps."""
+
+    def __init__(
+        self,
+        archive: Archive,
+        lineage: Lineage,
+        last: Manifest | None,
+        channel: Channel,
+        mirror: Mirror | None,
+        on_commit: Callable[[Manifest, float], None],
+    ) -> None:
+        self.last = last
+        self._archive, self._lineage, self._channel = archive, lineage, channel
+        self._mirror, self._on_commit = mirror, on_commit
+        self._saving: Future[None] | None = None
+
+    def is_busy(self) -> bool:
+        """Raises what a finished save raised."""
+        if self._saving is not None and self._saving.done():
+            self.wait()
+        return self._saving is not None
+
+    def wait(self) -> None:
+        if self._saving is not None:
+            self._saving.result()
+            self._saving = None
+
+    def start(self, history: History, shard: Shard, dense: bytes) -> None:
+        """Returns once the shard may change again. Only the first rank's `dense` is used."""
+        self.wait()
+        began, kept = time.perf_counter(), layers_to_keep(self.last)
+        snapshots = shard.snapshot(since=kept[-1].step if kept else UNTRAINED)
+        self._saving = in_background(lambda: self._save(history, kept, snapshots, dense, began), "checkpoint")
+
+    def _save(self, history: History, kept: list[Layer], snapshots: list[Snapshot], dense: bytes, began: float) -> None:
+        folder, lineage, written = self._archive.folder, self._lineage, list[RowFile]()
+        prefix = f"files/{lineage.attempt.number:06d}-step-{history.step:010d}"
+        dense_file = DenseFile(f"{prefix}-dense.safetensors", len(dense), hashlib.sha256(dense).hexdigest())
+        try:
+            with ExitStack() as stack:
+                for snapshot in [stack.enter_context(closing(snapshot)) for snapshot in snapshots]:
+                    for records in _gathered(snapshot.records()):
+                        name = f"{prefix}-rank-{self._channel.rank}-{len(written)}.rows"
+                        file, parts = encode_rows(name, records, snapshot.layout)
+                        folder.write(name, *parts)
+                        written.append(file)
+                        if self._mirror:
+                            self._mirror.add(folder, name, parts)
+            if self._channel.rank == 0:
+                folder.write(dense_file.name, dense)
+        except StorageError:
+            with suppress(StorageError):  # Gives a full disk its space back.
+                for file in [] if folder.remote else written:
+                    folder.delete(file.name)
+            raise
+        shares = self._channel.gather([dataclasses.asdict(file) for file in written])
+        layer = Layer(history.step, [RowFile(**file) for file in itertools.chain(*shares)])
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        attempt = lineage.attempt
+        manifest = Manifest(
+            attempt.run, attempt.number, now, lineage.settings, lineage.data, history, dense_file, [*kept, layer]
+        )
+        if self._channel.rank == 0:
+            self._archive.commit(manifest, lineage.keep)
+        self._channel.gather(None)  # No rank goes on to the next save before this one is committed.
+        if self._mirror:
+            self._mirror.keep_only(manifest)
+        self.last = manifest
+        self._on_commit(manifest, time.perf_counter() - began)
+
+
+def _gathered(chunks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """Joins chunks of records into files' worth."""
+    pending: list[np.ndarray] = []
+    for chunk in chunks:
+        pending.append(chunk)
+        if sum(part.nbytes for part in pending) >= _FILE_BYTES:
+            yield _joined(pending)
+            pending = []
+    if any(map(len, pending)):
+        yield _joined(pending)
+
+
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """As bytes, because NumPy copies records field by field."""
+    return np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)

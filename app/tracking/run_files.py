@@ -1,0 +1,61 @@
+"""`status.json` while a run trains, and the content of `summary.json` when it has ended."""
+
+import dataclasses
+import json
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from app.errors import StorageError
+from app.tracking.events import Event, Progress, Saved, Started, Summary
+
+VERSION = 1
+_STATUS_SECONDS, _CLOSE_SECONDS = 0.5, 30
+
+
+class RunFiles:
+    """`write` replaces a file of the run's folder atomically. It may be slow, so it has a thread."""
+
+    def __init__(self, write: Callable[..., None]) -> None:
+        self.summary: Summary | None = None
+        self._write, self._closing = write, threading.Event()
+        self._status: dict[str, Any] = {}
+        self._thread = threading.Thread(target=self._keep_writing, name="status", daemon=True)
+        self._thread.start()
+
+    def send(self, event: Event) -> None:
+        match event:
+            case Started():
+                members = {"workers": event.workers, "shards": event.shards}
+                self._update(step=event.step, samples=event.samples, checkpoint_step=event.step or None, **members)
+            case Progress():
+                self._update(step=event.step, samples=event.samples)
+            case Saved():
+                self._update(checkpoint_step=event.step)
+            case Summary():
+                self.summary = event
+
+    def close(self, status: str) -> None:
+        self._closing.set()
+        self._thread.join(_CLOSE_SECONDS)
+
+    def summary_json(self, mlflow_run_id: str | None) -> bytes:
+        assert self.summary is not None
+        return _encode(dataclasses.asdict(self.summary) | {"mlflow_run_id": mlflow_run_id})
+
+    def _update(self, **fields: Any) -> None:
+        self._status = self._status | fields
+
+    def _keep_writing(self) -> None:
+        written, closing = self._status, False
+        while not closing:
+            closing = self._closing.wait(_STATUS_SECONDS)
+            if (status := self._status) is not written:
+                with suppress(StorageError):  # The next checkpoint reports a fault that lasts.
+                    self._write("status.json", _encode(status), durable=False)
+                    written = status
+
+
+def _encode(fields: dict[str, Any]) -> bytes:
+    return (json.dumps({"version": VERSION, **fields}, indent=2) + "\n").encode()

@@ -1,0 +1,107 @@
+"""One rank's part in checkpoints: finding the last one, and deciding when to save the next."""
+
+import dataclasses
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from app.checkpoint.archive import Archive, Attempt
+from app.checkpoint.folder import Folder
+from app.checkpoint.manifest import History, Manifest
+from app.checkpoint.mirror import Mirror
+from app.checkpoint.restore import restore_rows
+from app.checkpoint.resumable import check_settings
+from app.checkpoint.saver import Lineage, Saver
+from app.collectives import Channel, World
+from app.embedding.shard import Shard
+from app.sharding.plan import Plan
+from app.tracking.events import Event, Saved, Started
+from app.training.dense import DenseModel
+from app.training.job import Job
+
+
+@dataclass(frozen=True)
+class Host:
+    """How a rank and the process that hosts it reach each other. Only the first rank's events and requests count."""
+
+    emit: Callable[[Event], None]
+    save: threading.Event = field(default_factory=threading.Event)
+    """Set to ask for a checkpoint soon."""
+    stop: threading.Event = field(default_factory=threading.Event)
+    """Set to ask for a checkpoint, and an end to training."""
+    mirror: Mirror | None = None
+
+
+class Checkpointer:
+    """Making one is a collective, which begins an attempt."""
+
+    def __init__(self, job: Job, world: World, host: Host, emit: Callable[[Event], None]) -> None:
+        self._config, self._host, self._emit, self._first = job.config.checkpoint, host, emit, world.rank == 0
+        self._archive = Archive(Folder(job.config.run_dir, job.config.cluster.timeout_seconds))
+        channel, choice = Channel(world, "checkpoint"), None
+        if self._first:
+            attempt = self._archive.begin(job.run, world.trainers)
+            choice = [dataclasses.asdict(attempt), self._archive.manifest_names()[-1:]]
+        member = {"host": socket.gethostname(), "pid": os.getpid()}
+        choices, members = zip(*channel.gather([choice, member]), strict=True)
+        attempt, names = Attempt(**choices[0][0]), choices[0][1]
+        with self._archive.explaining_damage():
+            self.resumed = self._archive.manifest(names[0]) if names else None
+        if self.resumed:
+            check_settings(job.settings, self.resumed.settings, job.config.run_dir)
+        self.history = self.resumed.history if self.resumed else History()
+        lineage = Lineage(attempt, job.settings, job.data, self._config.keep)
+        self._saver = Saver(self._archive, lineage, self.resumed, channel, host.mirror, self._committed)
+        self._saved_at = 0.0
+        self.world_sizes: list[int] = []
+        if self._first:
+            self.world_sizes = [
+                past.workers for past in self._archive.attempts() if past.run == job.run and past.workers
+            ]
+            workers, shards = (
+                [{"rank": rank, **member} for rank, member in enumerate(group)]
+                for group in (members[: world.trainers], members[world.first_shard :])
+            )
+            emit(
+                Started(
+                    self.history.step, self.history.samples, self.history.losses, self.history.tables, workers, shards
+                )
+            )
+
+    def restore_dense(self, dense: DenseModel) -> None:
+        if self.resumed:
+            with self._archive.explaining_damage():
+                dense.load(self._archive.read_dense(self.resumed))
+
+    def restore_rows(self, plan: Plan, rank: int, shard: Shard) -> Iterator[int]:
+        if self.resumed:
+            yield from restore_rows(self._archive, self.resumed, plan, rank, shard, self._host.mirror)
+
+    def start_clock(self) -> None:
+        self._saved_at = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        """Only the first rank decides. A save by time or request waits for the last one; a save by step does not."""
+        busy = self._saver.is_busy()
+        steps, seconds = self._config.every_steps, self._config.every_seconds
+        late = seconds is not None and time.monotonic() - self._saved_at >= seconds
+        due = (steps is not None and step % steps == 0) or (not busy and (late or self._host.save.is_set()))
+        return self._first and due
+
+    def should_stop(self) -> bool:
+        return self._first and self._host.stop.is_set()
+
+    def save(self, history: History, shard: Shard, dense: DenseModel | None) -> None:
+        self._host.save.clear()
+        self._saver.start(history, shard, dense.save() if self._first and dense else b"")
+        self._saved_at = time.monotonic()
+
+    def wait(self) -> None:
+        self._saver.wait()
+
+    def _committed(self, manifest: Manifest, seconds: float) -> None:
+        size = manifest.dense.bytes + sum(file.bytes for file in manifest.layers[-1].files)
+        self._emit(Saved(manifest.step, self._archive.folder.show(manifest.name), size, seconds))

@@ -1,0 +1,88 @@
+"""The driver's watch over a run: it passes on events, and turns Ctrl-C, new nodes and silence into orders."""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+import ray
+
+from app.errors import EmbankError
+from app.tracking.events import Evaluating, Event, Progress, Saved, Started
+from app.workers.node_watch import NodeWatch
+
+_COLLECT_SECONDS = 0.5
+_QUIET_SECONDS = 10
+
+log = logging.getLogger(__name__)
+
+
+class Relay:
+    def __init__(
+        self, mailbox: Any, send: Callable[[Event], None], timeout_seconds: float, nodes: NodeWatch | None
+    ) -> None:
+        self.failure: EmbankError | None = None
+        self._mailbox, self._send, self._timeout, self._nodes = mailbox, send, timeout_seconds, nodes
+        self._stopping = self._training = self._aborting = False
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="relay", daemon=True)
+        self._thread.start()
+
+    def take_signals(self, abort: Callable[[int, FrameType | None], Any]) -> None:
+        """The first signal asks for a checkpoint, if steps are being trained. Otherwise it aborts."""
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            if self._stopping or self._aborting or not self._training:
+                self._aborting = True
+                abort(signal.SIGINT, frame)
+            else:
+                self._stopping = True
+                log.warning("Saving a checkpoint, then stopping. Interrupt again to stop without it.")
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, handle)
+
+    def close(self) -> None:
+        self._ended.set()
+        self._thread.join()
+        with suppress(ray.exceptions.RayError):
+            self._collect()
+
+    def _run(self) -> None:
+        while not self._ended.wait(_COLLECT_SECONDS):
+            try:
+                silence = self._collect()
+            except ray.exceptions.RayError as error:
+                self._abort(EmbankError(f"Lost the run's mailbox actor ({type(error).__name__}). Run again to resume."))
+                return
+            if silence > _QUIET_SECONDS:
+                self._training = False
+            if silence > self._timeout:
+                self._abort(
+                    EmbankError(
+                        f"No workers ran for {self._timeout:g} s (cluster.timeout_seconds). Check that the cluster "
+                        "has room for cluster.workers and the shard actors, then run again."
+                    )
+                )
+            elif self._stopping and not self._training:
+                self._abort(None)
+
+    def _collect(self) -> float:
+        save = self._nodes is not None and self._nodes.wants_checkpoint(self._training)
+        news = ray.get(self._mailbox.collect.remote(save, self._stopping))
+        self.failure = self.failure or news.failure
+        for event in news.events:
+            if isinstance(event, Started | Progress | Evaluating):
+                self._training = isinstance(event, Progress)
+            elif isinstance(event, Saved) and self._nodes is not None:
+                self._nodes.saved()
+            self._send(event)
+        return news.silent_seconds
+
+    def _abort(self, failure: EmbankError | None) -> None:
+        if not self._aborting:
+            self.failure, self._aborting = self.failure or failure, True
+            signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,37 @@
+"""How the ranks of one attempt find each other."""
+
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+
+import ray
+import torch.distributed as dist
+
+from app.collectives import World, losing_peers
+
+
+@dataclass(frozen=True)
+class Meeting:
+    attempt: int
+    address: str
+    port: int
+    trainers: int
+    shard_actors: int
+    timeout_seconds: float
+
+    def join(self, rank: int, ranks_on_host: int, listener: socket.socket | None = None) -> World:
+        """The first rank passes the socket that it listens on, and hosts the store."""
+        size, timeout = self.trainers + self.shard_actors, timedelta(seconds=self.timeout_seconds)
+        if size == 1:
+            return World()
+        descriptor = None if listener is None else listener.detach()
+        with losing_peers():
+            store = dist.TCPStore(self.address, self.port, size, rank == 0, timeout, False, master_listen_fd=descriptor)
+        address = ray.util.get_node_ip_address()
+        return World(rank, size, store, address, self.timeout_seconds, ranks_on_host, self.shard_actors)
+
+
+def listen() -> socket.socket:
+    """On this node's address alone. Torch's own store would listen on every one."""
+    address = ray.util.get_node_ip_address()
+    return socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)

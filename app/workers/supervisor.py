@@ -1,0 +1,96 @@
+"""Runs a rank on a thread and watches it from outside, since a rank whose peer has failed is stuck in a collective."""
+
+import queue
+import resource
+import sys
+import traceback
+from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import torch
+
+from app.background import in_background
+from app.checkpoint.mirror import Mirror
+from app.collectives import World
+from app.errors import EmbankError, TransientError
+from app.tracking.events import Event
+from app.training.checkpointing import Host
+from app.training.job import Job
+from app.training.rank import run_job
+from app.workers.mailbox import Orders
+
+_POST_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Assignment:
+    job: Job
+    cpus: float
+    working_directory: str
+    mailbox: Any
+    shards: list[Any]
+    """The shard actors, if there are any."""
+
+
+def prepare_process(working_directory: str, cpus: float) -> None:
+    if working_directory not in sys.path:
+        sys.path.append(working_directory)
+    torch.set_num_threads(max(1, int(cpus)))
+    with suppress(OSError, ValueError):  # Each segment holds a file open.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+class Supervisor:
+    """An error that another attempt would meet again is posted, not raised: Ray Train retries whatever is raised."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        attempt: int,
+        rank: int,
+        meet: Callable[[], World],
+        device: torch.device,
+        mirror: Mirror | None = None,
+    ) -> None:
+        self._mailbox, self._attempt, self._rank = assignment.mailbox, attempt, rank
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.host = Host(self._events.put, mirror=mirror)
+
+        def run_rank() -> EmbankError | None:
+            try:
+                if device.type == "cuda":
+                    torch.cuda.set_device(device)
+                run_job(assignment.job, meet(), device, self.host)
+            except EmbankError as error:
+                return type(error)(str(error))  # Without its frames, which hold the shard's memory.
+            except BaseException:
+                return EmbankError(f"Rank {rank} failed.\n{traceback.format_exc().rstrip()}")
+            return None
+
+        self.outcome = in_background(run_rank, "rank")
+
+    def watch(self, on_events: Callable[[list[Event]], None]) -> Orders:
+        """Returns when the rank, its attempt or the run is over. `on_events` may raise a TransientError."""
+        while True:
+            done = bool(wait([self.outcome], _POST_SECONDS).done)
+            error = self.outcome.result() if done else None
+            events = [self._events.get() for _ in range(self._events.qsize())]
+            try:
+                on_events(events)
+            except TransientError as broken:
+                error = error or broken
+            orders = self.post(events, error)
+            if orders.save:
+                self.host.save.set()
+            if orders.stop:
+                self.host.stop.set()
+            if done or orders.failed or orders.broken:
+                return orders
+
+    def post(self, events: list[Event], error: EmbankError | None) -> Orders:
+        return ray.get(self._mailbox.post.remote(self._attempt, self._rank, events, error))

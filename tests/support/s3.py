@@ -1,0 +1,36 @@
+"""A bucket on a SeaweedFS server that a test can stop and start."""
+
+import json
+
+from app.checkpoint.folder import Folder
+from app.filesystems import locate
+from tests.support.servers import free_port, is_listening, running, wait_until
+
+
+class Bucket:
+    def __init__(self, folder, stack):
+        self._folder, self._stack, self._ports = folder, stack, set()
+        while len(self._ports) < 8:
+            self._ports.add(free_port())
+        self._ports = sorted(self._ports)
+        user = {"name": "test", "credentials": [{"accessKey": "test", "secretKey": "hunter2"}], "actions": ["Admin"]}
+        (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+        self.start()
+
+    def uri(self, path):
+        options = f"endpoint_override=127.0.0.1:{self._ports[0]}&scheme=http&region=us-east-1"
+        return f"s3://test:hunter2@bucket/{path}?{options}&allow_bucket_creation=true"
+
+    def start(self):
+        command = ["weed", "server", "-dir=.", "-ip=127.0.0.1", "-s3", "-s3.config=users.json", "-s3.port.iceberg=0"]
+        command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-master.electionTimeout=1s"]
+        names = [f"{part}.{port}" for part in ("s3", "master", "volume", "filer") for port in ("port", "port.grpc")]
+        command += [f"-{name}={port}" for name, port in zip(names, self._ports, strict=True)]
+        self._stack.enter_context(running(command, self._folder / "weed.log", self._folder))
+        wait_until(lambda: is_listening(self._ports[0]))
+        filesystem, bucket = locate(self.uri(""))
+        filesystem.create_dir(bucket)
+        Folder(self.uri(""), patience=60).write("ready", b"yes")
+
+    def stop(self):
+        self._stack.close()

@@ -1,0 +1,83 @@
+"""A run of the real command that a test can watch, disturb, and compare with an undisturbed one."""
+
+import json
+import shutil
+
+import pyarrow.parquet as pq
+import torch
+from mlflow import MlflowClient
+
+from app.checkpoint.folder import Folder
+from tests.support.clicks import click_config, write_clicks
+from tests.support.plain import bag
+from tests.support.ranks import train
+from tests.support.servers import BIN, ROOT, running, wait_until
+
+
+class WatchedRun:
+    """It crawls until `hurry` is called, so that it does not end before the test has disturbed it."""
+
+    def __init__(self, folder, *overrides, run_dir=None, epochs=10):
+        self.folder, self.overrides, self.steps = folder, overrides, 20 * epochs
+        self.gate, self.run_dir = folder / "gate", run_dir or str(folder / "run")
+        self.gate.touch()
+        shutil.copy(ROOT / "tests/support/models.py", folder / "watched_models.py")
+        self.tree = click_config(write_clicks(folder / "train.parquet"))
+        self.tree["data"]["shuffle"], self.tree["train"]["epochs"] = True, epochs
+        self.tree["train"] |= {"optimizer": "sgd", "lr": 0.05}
+        self.tree["model"] = {"name": "watched_models:Gated", "options": {"gate": str(self.gate)}}
+        operation = {"storage": {"dir": str(folder / "ssd"), "cache_size": "4KiB"}, "checkpoint": {"every_steps": 3}}
+        (folder / "run.yaml").write_text(json.dumps(self.tree | operation | {"run": {"dir": self.run_dir}}))
+
+    def start(self, cluster):
+        return running(
+            [BIN / "embank", "train", "run.yaml", *self.overrides], self.folder / "log", self.folder, **cluster
+        )
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def read(self, name):
+        try:
+            return json.loads(Folder(self.run_dir).read(name))
+        except FileNotFoundError:
+            return None
+
+    def wait_for(self, process, workers, unlike=None):
+        """The status, once this many workers, other than those of `unlike`, have trained past a checkpoint."""
+        first_step = []
+
+        def ready():
+            assert process.poll() is None, self.log()
+            status = self.read("status.json")
+            if not status or len(status["workers"]) != workers or (unlike and status["workers"] == unlike["workers"]):
+                return None
+            first_step.append(status["step"])
+            return first_step[0] < (status["checkpoint_step"] or 0) < status["step"] and status
+
+        return wait_until(ready)
+
+    def hurry(self):
+        self.gate.unlink()
+
+    def check_against_an_undisturbed_run(self, *layout, tolerance):
+        """Returns the summary."""
+        summary, samples = self.read("summary.json"), pq.read_table(self.tree["data"]["train"]).to_pylist()
+        keys = {
+            (name, row_id)
+            for name, table in self.tree["tables"].items()
+            for column in table["features"]
+            for sample in samples
+            for row_id, _ in bag(sample, column, None)
+        }
+        expected, stored = train(self.tree, *layout, keys=keys), train(self.tree, f"run.dir={self.run_dir}", keys=keys)
+        assert stored.events[0].step == summary["steps"] == self.steps
+        for part in ("rows", "state", "dense"):
+            torch.testing.assert_close(getattr(stored, part), getattr(expected, part), rtol=0, atol=tolerance)
+        assert summary["samples"] == expected.summary.samples
+        assert summary["tables"]["item"]["lookups"] == expected.summary.tables["item"]["lookups"]
+        client = MlflowClient(f"sqlite:///{self.folder}/mlflow.db")
+        (run,) = client.search_runs([client.get_experiment_by_name("embank").experiment_id])
+        losses = client.get_metric_history(run.info.run_id, "train/loss")
+        assert sorted(point.step for point in losses) == list(range(1, self.steps + 1))
+        return summary
