@@ -4,7 +4,7 @@ VENV ?= .venv
 EXTRA ?= cpu
 BIN = $(VENV)/bin
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test-tools test lint benchmark
 
 install: $(VENV)/installed
 
@@ -22,8 +22,16 @@ $(VENV)/torchrec-installed: $(VENV)/installed
 demo: install
 	$(BIN)/embank demo
 
-test: install
-	$(BIN)/pytest
+# The S3 tests run against SeaweedFS, from conda-forge. Without `weed` or micromamba, they are skipped.
+$(VENV)/test-tools: $(VENV)/installed
+	if ! command -v weed && command -v micromamba; then \
+		micromamba create --quiet --yes --prefix $(abspath $(VENV))/s3 --channel conda-forge seaweedfs; fi
+	touch $@
+
+test-tools: $(VENV)/test-tools
+
+test: test-tools
+	PATH="$$PATH:$(abspath $(VENV))/s3/bin" $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .

@@ -59,6 +59,7 @@ def test_a_job_that_would_write_into_its_disposable_copy_is_refused(cluster, pro
 
 
 def test_a_failure_on_one_worker_ends_the_run_with_its_message(cluster, project, tmp_path):
+    (project / "app.py").write_text("raise ImportError('the user has a module of this name too')")
     one_big_table = "tables={item: {dim: 64, features: [item], sharding: table_wise}}"
     done = embank(
         "train", "run.yaml", one_big_table, f"storage={{dir: {tmp_path}/ssd, cache_size: 1KiB}}", cwd=project, **cluster

@@ -37,6 +37,7 @@ def test_the_demo_trains_from_ssd_on_loopback_and_mlflow_shows_it(tmp_path):
     assert (summary["steps"], summary["samples"], summary["world_sizes"]) == (235, 120_000, [2])
     assert summary["eval"]["auc"] > 0.7
     assert not list(tmp_path.glob("runs/demo/embank-scratch-*"))
+    assert json.loads((tmp_path / "runs/demo/status.json").read_text())["checkpoint_step"] == 235
 
     client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("embank").experiment_id])

@@ -1,0 +1,119 @@
+"""Runs on a multi-node Ray cluster, whose processes and nodes die and arrive."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from tests.support.s3 import Bucket
+from tests.support.servers import embank, environment, ray_head, ray_node, wait_until
+from tests.support.watched import WatchedRun
+
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """The head has no CPUs, so workers run only on the nodes that a test adds."""
+    with ray_head(tmp_path_factory.mktemp("ray"), "--num-cpus", 0, "--resources", '{"ssd": 2}') as access:
+        yield access
+
+
+@pytest.fixture
+def nodes():
+    with ExitStack() as stack:
+        yield stack
+
+
+def is_alive(member):
+    return psutil.pid_exists(member["pid"]) and psutil.Process(member["pid"]).status() != psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize("shard_actors", [0, 2])
+def test_two_workers_become_one_and_then_three(cluster, nodes, tmp_path, monkeypatch, shard_actors):
+    monkeypatch.syspath_prepend(tmp_path)
+    placement = f", shard_actors: {shard_actors}, shard_resources: {{ssd: 1}}" if shard_actors else ""
+    run = WatchedRun(tmp_path, f"cluster={{workers: [1, 3], cpus_per_worker: 1{placement}}}")
+    doomed = nodes.enter_context(ExitStack())
+    nodes.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 1))
+    doomed.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 1))
+    with run.start(cluster) as driver:
+        two = run.wait_for(driver, workers=2)
+        doomed.close()
+        run.wait_for(driver, workers=1)
+        nodes.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 2))
+        three = run.wait_for(driver, workers=3)
+        if shard_actors:
+            assert three["shards"] == two["shards"]
+            assert psutil.Process(two["shards"][0]["pid"]).cmdline()[0].startswith("ray::Shard")
+            os.kill(three["shards"][1]["pid"], signal.SIGKILL)
+            rebuilt = run.wait_for(driver, workers=3, unlike=three)
+            assert [a == b for a, b in zip(rebuilt["shards"], three["shards"], strict=True)] == [True, False]
+            three = rebuilt
+        run.hurry()
+        assert driver.wait() == 0, run.log()
+    wait_until(lambda: not any(map(is_alive, three["workers"] + three["shards"])))
+    sizes = run.check_against_an_undisturbed_run(tolerance=1e-5)["world_sizes"]
+    assert sizes[sizes.index(2) :][:3] == [2, 1, 3]
+    assert not list((tmp_path / "ssd").iterdir())
+
+
+@pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS")
+def test_a_run_on_s3_outlives_a_killed_driver_a_killed_worker_and_ctrl_c_bit_for_bit(
+    cluster, nodes, tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "s3").mkdir()
+    bucket = Bucket(tmp_path / "s3", nodes.enter_context(ExitStack()))
+    run = WatchedRun(tmp_path, "cluster={workers: 2, cpus_per_worker: 1}", run_dir=bucket.uri("run"), epochs=5)
+    nodes.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 2))
+    with run.start(cluster) as driver:
+        first = run.wait_for(driver, workers=2)
+        second = embank("train", "run.yaml", cwd=tmp_path, **cluster)
+        assert (second.returncode, "is in use by a live run" in second.stderr) == (2, True), second.stderr
+        driver.kill()
+    with run.start(cluster) as driver:
+        resumed = run.wait_for(driver, workers=2, unlike=first)
+        os.kill(resumed["workers"][0]["pid"], signal.SIGKILL)
+        running = run.wait_for(driver, workers=2, unlike=resumed)
+        driver.send_signal(signal.SIGINT)
+        assert driver.wait() == 1
+    stopped = run.read("status.json")
+    assert stopped["checkpoint_step"] == stopped["step"] > running["checkpoint_step"]
+    assert f"The same command resumes after step {stopped['step']}." in run.log()
+    run.hurry()
+    with run.start(cluster) as driver:
+        assert driver.wait() == 0, run.log()
+    assert run.check_against_an_undisturbed_run("cluster.workers=2", tolerance=0)["restarts"] == 3
+    assert "hunter2" not in run.log()
+
+
+def test_a_preemption_notice_brings_a_checkpoint_and_a_model_s_error_is_not_retried(cluster, nodes, tmp_path):
+    run = WatchedRun(tmp_path, "checkpoint.every_steps=null", "cluster.cpus_per_worker=1")
+    nodes.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 1))
+    with run.start(cluster) as driver:
+        wait_until(lambda: (run.read("status.json") or {}).get("step"))
+        drain(cluster, tmp_path)
+        step = wait_until(lambda: run.read("status.json")["checkpoint_step"])
+        assert step < run.steps
+        wait_until(lambda: list(tmp_path.glob(f"run/ray/*/step-{step:010d}/pointer.json")))
+        run.gate.with_suffix(".bug").touch()
+        assert driver.wait() == 1
+    assert "ZeroDivisionError: a bug in the model" in run.log()
+    assert run.log().count("Training on 1 worker") == 1
+
+
+def drain(cluster, folder):
+    """Tells Ray that the node with CPUs is about to be reclaimed, as a cloud's agent would."""
+    program = (
+        "import time, ray; ray.init(); from ray._raylet import GcsClient\n"
+        "(node,) = [node for node in ray.nodes() if node['Alive'] and node['Resources'].get('CPU')]\n"
+        "client = GcsClient(ray.get_runtime_context().gcs_address)\n"
+        "assert client.drain_node(node['NodeID'], 2, 'spot', int(time.time() + 300) * 1000)[0]"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=folder, env=environment(**cluster), check=True)
