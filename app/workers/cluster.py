@@ -2,10 +2,13 @@
 
 import logging
 import math
+import os
+import socket
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ray
 import torch
@@ -81,14 +84,24 @@ def _folder_to_import_from() -> Path:
     return Path(__file__).parents[2] if hidden else Path.cwd()
 
 
+def _start_local() -> Any:
+    """Its processes are told its address. Left to guess, Ray Train's take that of the last `ray start` here."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    inherited = {"RAY_GCS_SERVER_PORT": str(port), "RAY_ADDRESS": f"127.0.0.1:{port}"}
+    os.environ.update(inherited)
+    try:
+        return ray.init("local", logging_level=logging.ERROR, object_store_memory=_OBJECT_STORE_BYTES)
+    finally:
+        for name in inherited:
+            os.environ.pop(name, None)
+
+
 @contextmanager
 def connect(config: ClusterConfig) -> Iterator[Placement]:
     try:
         with chdir(_folder_to_import_from()):
-            if joins_cluster():
-                context = ray.init(logging_level=logging.ERROR)
-            else:
-                context = ray.init("local", logging_level=logging.ERROR, object_store_memory=_OBJECT_STORE_BYTES)
+            context = ray.init(logging_level=logging.ERROR) if joins_cluster() else _start_local()
     except ConnectionError as error:
         raise EmbankError(f"Cannot reach Ray: {error} Unset RAY_ADDRESS to train on this machine.") from None
     try:

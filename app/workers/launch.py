@@ -83,7 +83,7 @@ def launch(job: Job, placement: Placement, send: Callable[[Event], None]) -> Non
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         relay.close()
-        if shards:
+        if shards and relay.started:
             ray.wait([shard.close.remote() for shard in shards], num_returns=len(shards), timeout=_SHARD_CLOSE_SECONDS)
     if relay.failure:
         raise relay.failure

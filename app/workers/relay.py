@@ -27,6 +27,7 @@ class Relay:
         self.failure: EmbankError | None = None
         self._mailbox, self._send, self._timeout, self._nodes = mailbox, send, timeout_seconds, nodes
         self._stopping = self._training = self._aborting = False
+        self.started = False
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="relay", daemon=True)
         self._thread.start()
@@ -79,6 +80,7 @@ class Relay:
                 self._training = isinstance(event, Progress)
             elif isinstance(event, Saved) and self._nodes is not None:
                 self._nodes.saved()
+            self.started = True
             self._send(event)
         return news.silent_seconds
 

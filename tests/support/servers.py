@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -79,9 +80,12 @@ def ray_head(folder, *options):
     access = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
     command = [BIN / "ray", "start", "--head", "--block", "--port", port, "--dashboard-port", dashboard, *options]
     command += ["--object-store-memory", 2**27, "--disable-usage-stats"]
-    with running(command, folder / "ray.log", folder, **access):
-        wait_until(lambda: "Ray runtime started" in (folder / "ray.log").read_text())
-        yield {**access, "RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
+    # A short path, for Ray's sockets, that keeps this cluster's address from the user's own Ray commands.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as access["RAY_TMPDIR"]:
+        clients = {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
+        with running(command, folder / "ray.log", folder, **access):
+            wait_until(lambda: "Ray runtime started" in (folder / "ray.log").read_text())
+            yield access | clients
 
 
 @contextmanager

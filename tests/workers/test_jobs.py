@@ -58,6 +58,13 @@ def test_a_job_that_would_write_into_its_disposable_copy_is_refused(cluster, pro
     assert "Give an absolute path that every node reaches" in done.stdout
 
 
+def test_a_cluster_that_never_has_room_ends_the_wait(cluster, project):
+    waiting = "cluster={workers: 1, shard_actors: 1, shard_labels: {disk: absent}, timeout_seconds: 3}"
+    done = embank("train", "run.yaml", waiting, cwd=project, **cluster)
+    assert done.returncode == 1
+    assert "Error: No workers ran for 3 s" in done.stderr
+
+
 def test_a_failure_on_one_worker_ends_the_run_with_its_message(cluster, project, tmp_path):
     (project / "app.py").write_text("raise ImportError('the user has a module of this name too')")
     one_big_table = "tables={item: {dim: 64, features: [item], sharding: table_wise}}"

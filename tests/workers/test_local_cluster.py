@@ -3,15 +3,26 @@
 import ipaddress
 import json
 import shutil
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
 from mlflow import MlflowClient
 
-from tests.support.servers import BIN, ROOT, embank, family, running, wait_until
+from tests.support.servers import BIN, ROOT, embank, family, free_port, running, wait_until
 
 pytestmark = pytest.mark.ray
+
+
+@pytest.fixture
+def stale_ray_folder():
+    """As a cluster that was killed leaves it."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        Path(folder, "ray").mkdir()
+        Path(folder, "ray/ray_current_cluster").write_text(f"127.0.0.1:{free_port()}")
+        yield folder
 
 
 def listening_addresses(pid):
@@ -23,13 +34,14 @@ def listening_addresses(pid):
                     yield getattr(address, "ipv4_mapped", None) or address, " ".join(process.cmdline())[:200]
 
 
-def test_the_demo_trains_from_ssd_on_loopback_and_mlflow_shows_it(tmp_path):
+def test_the_demo_trains_from_ssd_on_loopback_and_mlflow_shows_it(tmp_path, stale_ray_folder):
     listeners = set()
-    with running([BIN / "embank", "demo"], tmp_path / "log", tmp_path) as demo:
+    with running([BIN / "embank", "demo"], tmp_path / "log", tmp_path, RAY_TMPDIR=stale_ray_folder) as demo:
         wait_until(lambda: listeners.update(listening_addresses(demo.pid)) or demo.poll() is not None, 380)
     log = (tmp_path / "log").read_text()
     assert demo.returncode == 0, log
     assert "synthetic" in log
+    assert "Traceback" not in log
     assert any("RayTrainWorker" in command for _, command in listeners)
     assert not [listener for listener in listeners if not listener[0].is_loopback]
 
