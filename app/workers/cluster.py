@@ -59,7 +59,7 @@ def place(config: ClusterConfig, nodes: list[Node]) -> Placement:
 def _shortfall(config: ClusterConfig, placement: Placement, nodes: list[Node]) -> str:
     each = f"{placement.cpus:g} CPU{' and a GPU' if placement.gpu else ''}"
     return (
-        f"{config.min_workers} workers with {each} each do not fit on "
+        f"{config.min_workers} worker(s) with {each} each do not fit on "
         f"{sum(node.cpus for node in nodes):g} CPUs and {sum(node.gpus for node in nodes):g} GPUs."
     )
 

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from concurrent.futures import wait
 from typing import Any
 
 import ray
@@ -14,7 +15,7 @@ from app.workers.liaison import Liaison
 from app.workers.rendezvous import Meeting, listen
 from app.workers.supervisor import Assignment, Supervisor, prepare_process
 
-_GRACE_SECONDS = 1
+_GRACE_SECONDS, _UNWIND_SECONDS = 1, 10
 
 
 def run_worker(assignment: Assignment) -> None:
@@ -51,7 +52,9 @@ def run_worker(assignment: Assignment) -> None:
         time.sleep(_GRACE_SECONDS)  # The peer that went away may be about to say why.
         if not supervisor.post([], None).failed:
             raise TransientError("A worker, a shard or a server was lost. Going back to the last checkpoint.")
-    elif not orders.failed:
+    if orders.failed or orders.broken:
+        wait([supervisor.outcome], _UNWIND_SECONDS)  # So that it removes its scratch files.
+    else:
         liaison.close()
 
 
