@@ -96,9 +96,7 @@ class StorageConfig:
         least=1,
     )
     bulk_init_chunk_size: Size = setting(
-        "0 makes a row on first use. A size writes tables with `rows` out first, this much at a time.",
-        0,
-        least=0,
+        "0 makes a row on first use. A size writes tables with `rows` out first, this much at a time.", 0, least=0
     )
     lookahead: int = setting("Steps whose rows are prefetched while one trains.", 4, least=0, most=1000)
 

@@ -20,14 +20,7 @@ class BadValueError(Exception):
 
 
 def is_text(kind: pa.DataType) -> bool:
-    plain = (
-        pa.string(),
-        pa.large_string(),
-        pa.string_view(),
-        pa.binary(),
-        pa.large_binary(),
-        pa.binary_view(),
-    )
+    plain = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
     return kind in plain or pa.types.is_fixed_size_binary(kind)
 
 

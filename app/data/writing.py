@@ -21,9 +21,5 @@ def write_split(folder: Path, train: pa.Table, evaluation: pa.Table, what: str) 
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Use a folder that you can write to.") from None
     logging.getLogger(__name__).info(
-        "Wrote %s to %s: %s rows to train on, %s to evaluate.",
-        what,
-        folder,
-        f"{len(train):,}",
-        f"{len(evaluation):,}",
+        "Wrote %s to %s: %s rows to train on, %s to evaluate.", what, folder, f"{len(train):,}", f"{len(evaluation):,}"
     )

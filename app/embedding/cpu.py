@@ -121,13 +121,7 @@ def _sgd(weights: np.ndarray, slots: np.ndarray, gradients: np.ndarray, scale: F
 
 @kernel
 def _rowwise_adagrad(
-    weights: np.ndarray,
-    slots: np.ndarray,
-    gradients: np.ndarray,
-    scale: F32,
-    lr: F32,
-    state: np.ndarray,
-    eps: F32,
+    weights: np.ndarray, slots: np.ndarray, gradients: np.ndarray, scale: F32, lr: F32, state: np.ndarray, eps: F32
 ) -> None:
     for i in range(len(slots)):
         state[slots[i], 0] += _mean_square(gradients[i], scale)

@@ -23,11 +23,7 @@ class Distinct:
     @staticmethod
     def of(bags: Jagged, table_of_feature: np.ndarray) -> "Distinct":
         count = len(bags.values)
-        tables, ids, row_of_id = (
-            np.empty(count, np.int32),
-            np.empty(count, np.int64),
-            np.empty(count, np.int64),
-        )
+        tables, ids, row_of_id = (np.empty(count, np.int32), np.empty(count, np.int64), np.empty(count, np.int64))
         rows = _deduplicate(bags.lengths, bags.values, table_of_feature, tables, ids, row_of_id)
         return Distinct(tables[:rows].copy(), ids[:rows].copy(), row_of_id)
 

@@ -37,12 +37,7 @@ class TorchBackend:
     def pool(self, rows: Tensor, bags: DeviceBags) -> Tensor:
         """Each bag's weighted sum: [bags, dim]."""
         return torch.nn.functional.embedding_bag(
-            bags.indices,
-            rows,
-            bags.offsets,
-            mode="sum",
-            per_sample_weights=bags.weights,
-            include_last_offset=True,
+            bags.indices, rows, bags.offsets, mode="sum", per_sample_weights=bags.weights, include_last_offset=True
         )
 
     def accumulate(self, gradients: Tensor, bags: DeviceBags, pooled_gradients: Tensor) -> None:

@@ -49,12 +49,7 @@ class Shard:
         self._backend = CpuBackend() if device.type == "cpu" else TorchBackend(device)
         self._disk, self.initializer = Disk(folder), Initializer(config)
         self.caches = [
-            Cache(
-                bank,
-                Store(self._disk, f"bank{i}", bank.layout, len(config.tables)),
-                self.initializer,
-                self._backend,
-            )
+            Cache(bank, Store(self._disk, f"bank{i}", bank.layout, len(config.tables)), self.initializer, self._backend)
             for i, bank in enumerate(banks)
         ]
         self._tables = [bank.tables for bank in banks]

@@ -49,11 +49,7 @@ class KernelAio:
         """Returns the bytes that each read got, or minus its errno."""
         count = len(fds)
         requests = np.zeros(count, _REQUEST)
-        requests["tag"], requests["fd"], requests["address"] = (
-            np.arange(count),
-            fds,
-            buffer.ctypes.data + places,
-        )
+        requests["tag"], requests["fd"], requests["address"] = (np.arange(count), fds, buffer.ctypes.data + places)
         requests["size"], requests["offset"] = sizes, offsets
         pointers = requests.ctypes.data + _REQUEST.itemsize * np.arange(count, dtype=np.uint64)
         events = np.empty(count, _EVENT)

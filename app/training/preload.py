@@ -85,13 +85,7 @@ class Preloader:
             tables = np.full(len(ids), number, np.int32)
             ids = ids[~cache.store.holds(tables, ids)]
             tables = tables[: len(ids)]
-            _write(
-                cache,
-                tables,
-                ids,
-                self._shard.initializer.weights(tables, ids, cache.bank.layout.dim),
-                UNTRAINED,
-            )
+            _write(cache, tables, ids, self._shard.initializer.weights(tables, ids, cache.bank.layout.dim), UNTRAINED)
             yield len(ids)
 
 

@@ -121,10 +121,7 @@ class Trainer:
     @torch.no_grad()
     def evaluate(self) -> dict[str, float | None] | None:
         """Scores `data.eval`. The first rank gets the metrics."""
-        reader, metrics = (
-            Reader(self._config, self._job.eval, self._read_channel, training=False),
-            BinaryMetrics(),
-        )
+        reader, metrics = (Reader(self._config, self._job.eval, self._read_channel, training=False), BinaryMetrics())
         with self._pipeline(reader, self._look_up, training=False) as pipeline:
             for step in pipeline:
                 for round_ in range(step.share.cut.rounds):
