@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -29,7 +30,8 @@ def lease(folder: Folder, expiry_seconds: float = 15) -> Iterator[None]:
     owner = {"version": 1, "host": socket.gethostname(), "pid": os.getpid(), "space": _process_space()}
 
     def renew() -> None:
-        folder.write(name, json.dumps({**owner, "renewed": time.time()}).encode(), durable=False)
+        # Always the same length: a remote read asks for the size first, and then for the bytes.
+        folder.write(name, json.dumps({**owner, "renewal": uuid.uuid4().hex}).encode(), durable=False)
 
     def keep_renewing() -> None:
         while not released.wait(expiry_seconds / 8):
@@ -52,10 +54,12 @@ def lease(folder: Folder, expiry_seconds: float = 15) -> Iterator[None]:
 
 
 def _outlast(folder: Folder, name: str, expiry_seconds: float) -> None:
-    """Watches for a change instead of reading the time in it, since machines' clocks differ."""
-    with suppress(FileNotFoundError, ValueError, KeyError):  # Released meanwhile, or torn by a power cut.
+    """Watches for a change instead of reading a time in it, since machines' clocks differ."""
+    with suppress(FileNotFoundError):  # Released meanwhile.
         first, deadline = folder.read(name), time.monotonic() + expiry_seconds
-        owner = json.loads(first)
+        owner: dict[str, Any] = {"host": "an unknown host", "pid": "unknown", "space": None}
+        with suppress(ValueError):  # A power cut can tear it. Only silence shows that its owner is dead.
+            owner |= json.loads(first)
         while time.monotonic() < deadline and (owner["space"] != _process_space() or psutil.pid_exists(owner["pid"])):
             time.sleep(expiry_seconds / 30)
             if folder.read(name) != first:

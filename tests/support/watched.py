@@ -38,10 +38,14 @@ class WatchedRun:
         return (self.folder / "log").read_text()
 
     def read(self, name):
+        folder = Folder(self.run_dir)
         try:
-            return json.loads(Folder(self.run_dir).read(name))
+            # On S3 the size and the bytes are two requests, and the file can be replaced between them.
+            while (content := folder.read(name)) != folder.read(name):
+                pass
         except FileNotFoundError:
             return None
+        return json.loads(content)
 
     def wait_for(self, process, workers, unlike=None):
         """The status, once this many workers, other than those of `unlike`, have trained past a checkpoint."""
