@@ -3,6 +3,7 @@ import pyarrow as pa
 import pytest
 
 from app.errors import InputError
+from app.storage.layout import UNTRAINED
 from app.storage.store import Store
 from app.tracking.events import Preloading
 from tests.support.clicks import click_config, write, write_clicks
@@ -29,7 +30,12 @@ def pretrained(tmp_path, vectors):
 
 def test_bulk_init_writes_every_row_once_in_chunks_and_reports_progress(tree, monkeypatch):
     sizes, real = [], Store.write
-    monkeypatch.setattr(Store, "write", lambda self, *rows: sizes.append(rows[-1].nbytes) or real(self, *rows))
+
+    def measuring(store, tables, ids, steps, values):
+        sizes.append(values[steps == UNTRAINED].nbytes)
+        real(store, tables, ids, steps, values)
+
+    monkeypatch.setattr(Store, "write", measuring)
     trained = train(tree, "storage.bulk_init_chunk_size=500", "cluster.workers=2", "train.max_steps=1")
     assert max(sizes) <= 500
     assert sum(sizes) == 300 * 4 * 5 + 900 * 4 * 7
