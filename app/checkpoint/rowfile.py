@@ -23,7 +23,10 @@ def record_type(dim: int, state: int) -> np.dtype:
     return RowLayout(dim, state, offloaded=True).record
 
 
-def encode_rows(name: str, records: np.ndarray, layout: RowLayout) -> tuple[RowFile, list[bytes | memoryview]]:
+def encode_rows(
+    name: str, records: np.ndarray, layout: RowLayout, scratch: np.ndarray
+) -> tuple[RowFile, list[bytes | memoryview]]:
+    """The file's entry for the manifest, and its content, which lies in the bytes of `scratch`."""
     partitions = partitions_of(records["id"])
     keys = records["table"].astype(np.int64) * PARTITIONS + partitions
     distinct, counts = np.unique(keys, return_counts=True)
@@ -31,7 +34,8 @@ def encode_rows(name: str, records: np.ndarray, layout: RowLayout) -> tuple[RowF
     entries["table"], entries["partition"] = np.divmod(distinct, PARTITIONS)
     entries["records"] = counts
     header = _HEADER.pack(_MAGIC, VERSION, records.itemsize, len(entries), zlib.crc32(entries.tobytes()))
-    ordered = records.view(np.uint8).reshape(len(records), -1).take(np.argsort(keys, kind="stable"), axis=0)
+    ordered = scratch[: records.nbytes].reshape(len(records), -1)
+    records.view(np.uint8).reshape(ordered.shape).take(np.argsort(keys), axis=0, out=ordered, mode="clip")
     size = len(header) + entries.nbytes + records.nbytes
     tables, span = np.unique(entries["table"]).tolist(), [int(partitions.min()), int(partitions.max())]
     file = RowFile(name, size, len(records), layout.dim, layout.state, tables, span)

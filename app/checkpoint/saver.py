@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ from app.collectives import Channel
 from app.embedding.shard import Shard
 from app.embedding.snapshot import Snapshot
 from app.errors import StorageError
+from app.memory import lazy_zeros
 from app.storage.layout import UNTRAINED
 
 _FILE_BYTES = 64 * 2**20
@@ -92,12 +93,13 @@ class Saver:
         folder, lineage, written = self._archive.folder, self._lineage, list[RowFile]()
         prefix = f"files/{lineage.attempt.number:06d}-step-{history.step:010d}"
         dense_file = DenseFile(f"{prefix}-dense.safetensors", len(dense), hashlib.sha256(dense).hexdigest())
+        scratch = lazy_zeros((2 * _FILE_BYTES,), np.uint8)
         try:
             with ExitStack() as stack:
                 for snapshot in [stack.enter_context(closing(snapshot)) for snapshot in snapshots]:
                     for records in _gathered(snapshot.records()):
                         name = f"{prefix}-rank-{self._channel.rank}-{len(written)}.rows"
-                        file, parts = encode_rows(name, records, snapshot.layout)
+                        file, parts = encode_rows(name, records, snapshot.layout, scratch)
                         folder.write(name, *parts)
                         written.append(file)
                         if self._mirror:
@@ -126,17 +128,12 @@ class Saver:
 
 
 def _gathered(chunks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-    """Joins chunks of records into files' worth."""
-    pending: list[np.ndarray] = []
+    """Joins chunks of records into files' worth, each valid until the next. Fresh memory costs more than the copy."""
+    buffer, used = lazy_zeros((2 * _FILE_BYTES,), np.uint8), 0
     for chunk in chunks:
-        pending.append(chunk)
-        if sum(part.nbytes for part in pending) >= _FILE_BYTES:
-            yield _joined(pending)
-            pending = []
-    if any(map(len, pending)):
-        yield _joined(pending)
-
-
-def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """As bytes, because NumPy copies records field by field."""
-    return np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
+        buffer[used : used + chunk.nbytes], used = chunk.view(np.uint8), used + chunk.nbytes
+        if used >= _FILE_BYTES:
+            yield buffer[:used].view(chunk.dtype)
+            used = 0
+    if used:
+        yield buffer[:used].view(chunk.dtype)

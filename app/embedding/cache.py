@@ -56,6 +56,7 @@ class Cache:
 
     def flush(self) -> None:
         """Stores every row that has changed."""
+        self.store.reserve(int(np.count_nonzero(self._dirty[: self.slots.filled])))
         chunk = max(1, _FLUSH_BYTES // self._layout.row_bytes)
         for start in range(0, self.slots.filled, chunk):
             self._write_back(np.arange(start, min(start + chunk, self.slots.filled)))

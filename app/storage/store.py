@@ -31,6 +31,10 @@ class Store:
     def holds(self, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
         return self._index.get(tables, ids) >= 0
 
+    def reserve(self, rows: int) -> None:
+        """Grows the index once, where many writes would grow it many times."""
+        self._index.reserve(rows)
+
     def write(self, tables: np.ndarray, ids: np.ndarray, steps: np.ndarray, values: np.ndarray) -> None:
         for start in range(0, len(ids), self._log.chunk):
             part = slice(start, start + self._log.chunk)
