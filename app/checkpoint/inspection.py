@@ -53,7 +53,7 @@ def _describe(archive: Archive, manifest: Manifest) -> dict[str, Any]:
         "samples": manifest.history.samples,
         "time": manifest.time,
         "bytes": sum(file.bytes for file in manifest.files),
-        "new_bytes": manifest.dense.bytes + sum(file.bytes for file in manifest.layers[-1].files),
+        "new_bytes": manifest.new_bytes,
         "manifest": archive.folder.show(manifest.name),
     }
 

@@ -93,6 +93,11 @@ class Manifest:
     def files(self) -> list[RowFile | DenseFile]:
         return [self.dense, *(file for layer in self.layers for file in layer.files)]
 
+    @property
+    def new_bytes(self) -> int:
+        """What this checkpoint's own save wrote."""
+        return self.dense.bytes + sum(file.bytes for file in self.layers[-1].files)
+
     def encode(self) -> bytes:
         body = dataclasses.asdict(self)
         return json.dumps({"version": VERSION, "sha256": _digest(body), "checkpoint": body}).encode()

@@ -103,5 +103,4 @@ class Checkpointer:
         self._saver.wait()
 
     def _committed(self, manifest: Manifest, seconds: float) -> None:
-        size = manifest.dense.bytes + sum(file.bytes for file in manifest.layers[-1].files)
-        self._emit(Saved(manifest.step, self._archive.folder.show(manifest.name), size, seconds))
+        self._emit(Saved(manifest.step, self._archive.folder.show(manifest.name), manifest.new_bytes, seconds))
