@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from app.checkpoint.folder import PARTIAL, Folder
-from app.checkpoint.manifest import DamageError, Manifest
+from app.checkpoint.manifest import DamageError, Manifest, needing
 from app.errors import EmbankError, StorageError
 
 
@@ -57,10 +57,8 @@ class Archive:
         return None
 
     def read_dense(self, manifest: Manifest) -> bytes:
-        try:
+        with needing(manifest.dense.name):
             content = self.folder.read(manifest.dense.name)
-        except FileNotFoundError:
-            raise DamageError(manifest.dense.name, "it is missing") from None
         if hashlib.sha256(content).hexdigest() != manifest.dense.sha256:
             raise DamageError(manifest.dense.name, "its checksum does not match")
         return content

@@ -3,6 +3,8 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,14 @@ class DamageError(Exception):
     def __init__(self, name: str, cause: str) -> None:
         super().__init__(cause)
         self.name = name
+
+
+@contextmanager
+def needing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise DamageError(name, "it is missing") from None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import DamageError, Manifest, RowFile
+from app.checkpoint.manifest import Manifest, RowFile, needing
 
 
 class Mirror:
@@ -26,10 +26,8 @@ class Mirror:
 
     def holding(self, source: Folder, file: RowFile) -> Folder:
         if self.folder.size(file.name) is None:
-            try:
+            with needing(file.name):
                 self.add(source, file.name)
-            except FileNotFoundError:
-                raise DamageError(file.name, "it is missing") from None
         return self.folder
 
     def keep_only(self, manifest: Manifest) -> None:

@@ -29,7 +29,7 @@ def restore_rows(
             folder = mirror.holding(archive.folder, file) if mirror else archive.folder
             for records in read_rows(folder, file, owned):
                 cache = cache_of[records["table"][0]]
-                records = records[~cache.store.holds(records["table"], records["id"])]
-                cache.put(records["table"], records["id"], records["step"], records["values"])
+                records = records.compress(~cache.store.holds(records["table"], records["id"]))
+                cache.store.write(records)
                 shard.count_rows(records["table"])
                 yield len(records)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import VERSION, DamageError, RowFile
+from app.checkpoint.manifest import VERSION, DamageError, RowFile, needing
+from app.copying import bytes_of, copy_rows
 from app.sharding.plan import PARTITIONS, partitions_of
 from app.storage.layout import RowLayout
 from app.storage.segment import checksums
@@ -35,7 +36,7 @@ def encode_rows(
     entries["records"] = counts
     header = _HEADER.pack(_MAGIC, VERSION, records.itemsize, len(entries), zlib.crc32(entries.tobytes()))
     ordered = scratch[: records.nbytes].reshape(len(records), -1)
-    records.view(np.uint8).reshape(ordered.shape).take(np.argsort(keys), axis=0, out=ordered, mode="clip")
+    copy_rows(ordered, None, bytes_of(records), np.argsort(keys))
     size = len(header) + entries.nbytes + records.nbytes
     tables, span = np.unique(entries["table"]).tolist(), [int(partitions.min()), int(partitions.max())]
     file = RowFile(name, size, len(records), layout.dim, layout.state, tables, span)
@@ -69,10 +70,8 @@ def read_rows(
 
 
 def _read_exactly(folder: Folder, file: RowFile, start: int, size: int) -> bytes:
-    try:
+    with needing(file.name):
         content = folder.read(file.name, start, size)
-    except FileNotFoundError:
-        raise DamageError(file.name, "it is missing") from None
     if len(content) != size:
         raise DamageError(file.name, "it ends early")
     return content

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from app.jit import kernel
+from app.copying import copy_runs
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -14,16 +14,6 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(lengths.size + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
-
-
-@kernel
-def copy_runs(
-    source: np.ndarray, starts: np.ndarray, lengths: np.ndarray, target: np.ndarray, places: np.ndarray
-) -> None:
-    for run in range(len(lengths)):
-        origin, destination = source[starts[run] :], target[places[run] :]
-        for i in range(lengths[run]):
-            destination[i] = origin[i]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from app.config import Config
-from app.data.batch import Batch, Jagged, copy_runs, offsets_of
+from app.copying import copy_runs
+from app.data.batch import Batch, Jagged, offsets_of
 from app.data.columns import Bags, element_type, to_bags, to_floats, to_labels
 from app.data.files import Column, blaming
 from app.data.ids import is_id, is_number

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from app.copying import copy_rows
 from app.embedding.optimizers import Update
 from app.embedding.reference import DeviceBags, TorchBackend
 from app.jit import kernel
@@ -44,11 +45,11 @@ class CpuBackend(TorchBackend):
     def allocate(self, rows: int, width: int) -> Tensor:
         return torch.from_numpy(lazy_zeros((rows, width), np.float32))
 
-    def read_rows(self, source: Tensor, slots: np.ndarray) -> np.ndarray:
-        return source.numpy().take(slots, axis=0)
+    def read_rows(self, source: Tensor, slots: np.ndarray, values: np.ndarray) -> None:
+        copy_rows(values, None, source.numpy(), slots)
 
     def write_rows(self, target: Tensor, slots: np.ndarray, values: np.ndarray) -> None:
-        target.numpy()[slots] = values
+        copy_rows(target.numpy(), slots, values, None)
 
     def pool(self, rows: Tensor, bags: DeviceBags) -> Tensor:
         if not self._fbgemm or not len(bags.indices):

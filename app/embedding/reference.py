@@ -28,8 +28,8 @@ class TorchBackend:
     def allocate(self, rows: int, width: int) -> Tensor:
         return torch.empty(rows, width, device=self.device)
 
-    def read_rows(self, source: Tensor, slots: np.ndarray) -> np.ndarray:
-        return source[self.tensor(slots)].cpu().numpy()
+    def read_rows(self, source: Tensor, slots: np.ndarray, values: np.ndarray) -> None:
+        values[:] = source[self.tensor(slots)].cpu().numpy()
 
     def write_rows(self, target: Tensor, slots: np.ndarray, values: np.ndarray) -> None:
         target[self.tensor(slots)] = self.tensor(np.ascontiguousarray(values))

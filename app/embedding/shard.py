@@ -70,15 +70,15 @@ class Shard:
             np.add.at(prefetched.counts["lookups"], tables, bank_bags.lengths.sum(axis=0))
             with self._moving:
                 slots = self._pin(cache, rows, prefetched.counts)
-            prefetched.lookups.append(Lookup(self._backend, bank_bags, rows, cache.weights, slots))
+            prefetched.lookups.append(Lookup(self._backend, bank_bags, rows, cache.tier.weights, slots))
         self._in_flight.append(prefetched)
         return prefetched
 
     def _pin(self, cache: Cache, rows: Distinct, counts: dict[str, np.ndarray]) -> np.ndarray:
-        slots = cache.slots.find(rows.tables, rows.ids)
+        slots = cache.tier.slots.find(rows.tables, rows.ids)
         hits, misses = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
-        cache.slots.pin(slots[hits])
-        while self._in_flight and (self._in_flight[0].trained.is_set() or cache.slots.unpinned < len(misses)):
+        cache.tier.slots.pin(slots[hits])
+        while self._in_flight and (self._in_flight[0].trained.is_set() or cache.tier.slots.unpinned < len(misses)):
             self._release_oldest()
         slots[misses], evicted = cache.admit(rows.tables[misses], rows.ids[misses])
         counts["cache_hits"] += self._tally(rows.tables[hits])
@@ -95,11 +95,11 @@ class Shard:
         finally:
             self._moving.acquire()
         for cache, lookup in zip(self.caches, self._in_flight.popleft().lookups, strict=True):
-            cache.slots.unpin(lookup.slots)
+            cache.tier.slots.unpin(lookup.slots)
 
     def _make_room(self, step: int, needed: list[int]) -> None:
         """Divides the cache among the banks on the first step, and again if one's share proves too small."""
-        if all(rows <= cache.slots.capacity for rows, cache in zip(needed, self.caches, strict=True)):
+        if all(rows <= cache.tier.slots.capacity for rows, cache in zip(needed, self.caches, strict=True)):
             return
         banks = [cache.bank for cache in self.caches]
         size = sum(rows * bank.layout.row_bytes for rows, bank in zip(needed, banks, strict=True))
@@ -126,7 +126,10 @@ class Shard:
         update = Update(self._config.embedding, prefetched.step, scale)
         for cache, lookup in zip(self.caches, prefetched.lookups, strict=True):
             if not cache.bank.frozen:
-                self._backend.update(cache.weights, cache.state, lookup.device_slots, lookup.gradients, update)
+                cache.tier.before_change(lookup.slots)
+                self._backend.update(
+                    cache.tier.weights, cache.tier.state, lookup.device_slots, lookup.gradients, update
+                )
                 self.count_rows(cache.mark_trained(lookup.slots, prefetched.step))
         for name, counts in prefetched.counts.items():
             self._counts[name] += counts
@@ -142,7 +145,7 @@ class Shard:
         lookups = []
         for cache, tables, bank_bags in zip(self.caches, self._tables, bags, strict=True):
             rows = Distinct.of(bank_bags, tables)
-            weights = cache.peek(rows.tables, rows.ids).values[:, : cache.bank.layout.dim]
+            weights = cache.peek(rows.tables, rows.ids)["weights"]
             source = self._backend.tensor(np.ascontiguousarray(weights))
             lookups.append(Lookup(self._backend, bank_bags, rows, source, np.arange(len(rows))))
         return lookups

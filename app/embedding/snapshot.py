@@ -1,40 +1,80 @@
 """A bank's changed rows as they were at one step, which another thread can read while training goes on."""
 
-from collections.abc import Iterator
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
-from app.storage.layout import RowLayout
-from app.storage.resident import ResidentState
+from app.embedding.tier import Tier
+from app.storage.disk import disk_errors
 from app.storage.segment import checksums
 from app.storage.store import Store
 
+_CHUNK_BYTES = 2**20
 
-class Snapshot:
-    """Made while nothing moves, after the cache is flushed. Records never change, so their places are enough."""
 
-    def __init__(self, store: Store, resident: ResidentState | None, layout: RowLayout, since: int) -> None:
-        self.layout, self._since = layout, since
-        self._log, self._places = store.freeze(since)
-        self._resident = None if resident is None else resident.copy_after(since)
+class _Capture:
+    """Copy on write: a row that is about to change before it has been read is set aside in a file."""
+
+    def __init__(self, tier: Tier, slots: np.ndarray, folder: Path) -> None:
+        self._tier, self._folder, self._lock = tier, folder, threading.Lock()
+        self._owed = np.zeros(tier.slots.capacity, bool)
+        self._owed[slots], self._filled = True, tier.slots.filled
+        with disk_errors(folder, "write to"):
+            self._aside = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - `close` closes it
+        tier.before_change = self._set_aside
+
+    def _take(self, slots: np.ndarray) -> np.ndarray:
+        slots = slots[self._owed[slots]]
+        records = self._tier.copy(slots)
+        records["checksum"], self._owed[slots] = checksums(records), False
+        return records
+
+    def _set_aside(self, slots: np.ndarray) -> None:
+        with self._lock, disk_errors(self._folder, "write to"):
+            if not self._aside.closed and self._owed[slots].any():
+                self._aside.write(self._take(slots).view(np.uint8).data)
 
     def records(self) -> Iterator[np.ndarray]:
-        """The rows trained after `since`, each with its optimizer state."""
-        self._places.sort()
-        for start in range(0, len(self._places), self._log.chunk):
-            records = self._log.read(self._places[start : start + self._log.chunk].astype(np.int64))
-            if not (changed := records["step"] > self._since).all():
-                records = records.compress(changed)
-            yield records if self._resident is None else self._with_state(records, self._resident)
-
-    def _with_state(self, records: np.ndarray, resident: ResidentState) -> np.ndarray:
-        whole = np.zeros(len(records), RowLayout(self.layout.dim, self.layout.state, offloaded=True).record)
-        for field in ("table", "id", "step"):
-            whole[field] = records[field]
-        whole["values"][:, : self.layout.dim] = records["values"]
-        resident.read(records["table"], records["id"], whole["values"][:, self.layout.dim :])
-        whole["checksum"] = checksums(whole)
-        return whole
+        whole = self._tier.layout.whole
+        chunk = max(1, _CHUNK_BYTES // whole.itemsize)
+        for start in range(0, self._filled, chunk):
+            with self._lock:
+                records = self._take(np.arange(start, min(start + chunk, self._filled)))
+            yield records
+        with disk_errors(self._folder, "read from"):
+            self._aside.seek(0)
+            while content := self._aside.read(chunk * whole.itemsize):
+                yield np.frombuffer(content, whole)
 
     def close(self) -> None:
-        self._log.close()
+        with self._lock, disk_errors(self._folder, "write to"):
+            self._tier.before_change = lambda slots: None
+            self._aside.close()
+
+
+class Snapshot:
+    """Made between steps, while no row moves. The first tier has the newest values."""
+
+    def __init__(self, tiers: Sequence[Tier], store: Store, since: int) -> None:
+        self.layout, captures = tiers[0].layout, []
+        tables, ids = np.empty(0, np.int32), np.empty(0, np.int64)
+        for tier in tiers:
+            changed = tier.dirty[: tier.slots.filled] & (tier.steps[: tier.slots.filled] > since)
+            outdated = tier.slots.find(tables, ids)
+            changed[outdated[outdated >= 0]] = False
+            slots = np.flatnonzero(changed)
+            captures.append(_Capture(tier, slots, store.folder))
+            tables, ids = np.append(tables, tier.slots.tables[slots]), np.append(ids, tier.slots.ids[slots])
+        self._parts = (*captures, store.freeze(since, tables, ids))
+
+    def records(self) -> Iterator[np.ndarray]:
+        """The rows trained after `since`, once each, as whole records with checksums."""
+        for part in self._parts:
+            yield from part.records()
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()

@@ -1,6 +1,7 @@
 """How wide a row is, and how it lies in a record on SSD."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -10,27 +11,36 @@ PRETRAINED = 0
 """The step of a row that `init_from` loaded. Training steps count from 1."""
 
 CHECKSUM_BYTES = 4
+_HEADER = [("checksum", "<u4"), ("table", "<i4"), ("id", "<i8"), ("step", "<i4")]
 
 
 @dataclass(frozen=True)
 class RowLayout:
     dim: int
     state: int
-    """Numbers of optimizer state per row."""
-    offloaded: bool
+    """Numbers of optimizer state per row. They are always float32."""
+    offloaded: bool = True
     """Whether the state follows the weights in the stored row."""
+    dtype: str = "float32"
 
-    @property
-    def width(self) -> int:
-        """Numbers in a row. The store and the cache's capacity both go by it."""
-        return self.dim + (self.state if self.offloaded else 0)
+    @cached_property
+    def record(self) -> np.dtype:
+        """The checksum is the low half of the XXH64 of everything after it. 16-bit weights are held as their bits."""
+        weights = ("weights", "<f4" if self.dtype == "float32" else "<i2", (self.dim,))
+        return np.dtype([*_HEADER, weights, ("state", "<f4", (self.state * self.offloaded,))])
+
+    @cached_property
+    def whole(self) -> np.dtype:
+        """A record with its state, offloaded or not, as rows travel and as checkpoints hold them."""
+        return replace(self, offloaded=True).record
 
     @property
     def row_bytes(self) -> int:
-        return 4 * self.width
+        """The store, the cache's capacity and the planner all go by it."""
+        return self.record["weights"].itemsize + self.record["state"].itemsize
 
-    @property
-    def record(self) -> np.dtype:
-        """The checksum is the low half of the XXH64 of everything after it."""
-        header = [("checksum", "<u4"), ("table", "<i4"), ("id", "<i8"), ("step", "<i4")]
-        return np.dtype([*header, ("values", "<f4", (self.width,))])
+    def blank(self, tables: np.ndarray | int, ids: np.ndarray) -> np.ndarray:
+        """Whole records of untrained zeros."""
+        records = np.zeros(len(ids), self.whole)
+        records["table"], records["id"], records["step"] = tables, ids, UNTRAINED
+        return records

@@ -5,25 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
+from app.copying import bytes_of, copy_rows
 from app.errors import StorageError
-from app.jit import kernel
 from app.storage.disk import Disk, disk_errors
 from app.storage.segment import HEADER_BYTES, Segment, checksums
 
 POSITION_BITS = 20
 MAX_SEGMENTS = 2 ** (32 - POSITION_BITS) - 1
 _CHUNK_BYTES = 8 * 2**20
-
-
-@kernel
-def _gather(buffer: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray:
-    gathered = np.empty(len(starts) * size, np.uint8)
-    for i in range(len(starts)):
-        source, target = buffer[starts[i] :], gathered[i * size :]
-        for byte in range(size):
-            target[byte] = source[byte]
-    return gathered
 
 
 class LogReader:
@@ -49,7 +40,8 @@ class LogReader:
             place, result = places[firsts[short.argmax()]], int(got[short.argmax()])
             raise self.damaged(place, os.strerror(-result) if result < 0 else "the file ends early")
         at = (landings - starts[firsts])[read_of] + offsets
-        records = _gather(buffer, at, size).view(self._record)
+        records = np.empty(len(places), self._record)
+        copy_rows(bytes_of(records), None, sliding_window_view(buffer, size), at)
         if (wrong := checksums(records) != records["checksum"]).any():
             raise self.damaged(places[wrong.argmax()], "its checksum does not match")
         return records

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from app.copying import bytes_of, copy_rows
 from app.storage.index import Index
+from app.storage.layout import PRETRAINED
 
 
 class ResidentState:
@@ -10,7 +12,12 @@ class ResidentState:
         self._index = Index(max_load=0.8, growth=1.25)
         self._state, self._steps = np.zeros((0, width), np.float32), np.zeros(0, np.int32)
 
-    def write(self, tables: np.ndarray, ids: np.ndarray, steps: np.ndarray, state: np.ndarray) -> None:
+    def write(self, records: np.ndarray) -> None:
+        """Keeps the state of those that have been trained. That of the others is zero."""
+        trained = records["step"] > PRETRAINED
+        self._put(*(records[field][trained] for field in ("table", "id", "step", "state")))
+
+    def _put(self, tables: np.ndarray, ids: np.ndarray, steps: np.ndarray, state: np.ndarray) -> None:
         rows = self._index.get(tables, ids)
         new = np.flatnonzero(rows < 0)
         rows[new] = len(self._index) + np.arange(len(new))
@@ -21,10 +28,13 @@ class ResidentState:
             self._steps.resize(len(self._state), refcheck=False)
         self._state[rows], self._steps[rows] = state, steps
 
-    def read(self, tables: np.ndarray, ids: np.ndarray, state: np.ndarray) -> None:
-        """Fills in `state` for the rows that have any."""
-        rows = self._index.get(tables, ids)
-        state[rows >= 0] = self._state[rows[rows >= 0]]
+    def complete(self, stored: np.ndarray, whole: np.dtype) -> np.ndarray:
+        """Stored records, with their state after them."""
+        records = np.zeros(len(stored), whole)
+        copy_rows(bytes_of(records), None, bytes_of(stored), None)
+        rows = self._index.get(records["table"], records["id"])
+        records["state"][rows >= 0] = self._state[rows[rows >= 0]]
+        return records
 
     def copy_after(self, step: int) -> "ResidentState":
         """The state of the rows that were trained after this step."""
@@ -32,5 +42,5 @@ class ResidentState:
         copy._index.reserve(int(np.count_nonzero(self._steps[: len(self._index)] > step)))
         for tables, ids, rows in self._index.items():
             changed = self._steps[rows] > step
-            copy.write(tables[changed], ids[changed], self._steps[rows[changed]], self._state[rows[changed]])
+            copy._put(tables[changed], ids[changed], self._steps[rows[changed]], self._state[rows[changed]])
         return copy

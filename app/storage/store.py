@@ -2,10 +2,13 @@
 
 import numpy as np
 
+from app.copying import bytes_of, copy_rows
 from app.storage.disk import Disk
+from app.storage.frozen import FrozenStore
 from app.storage.index import Index
 from app.storage.layout import RowLayout
-from app.storage.log import MAX_SEGMENTS, POSITION_BITS, FrozenLog, Log
+from app.storage.log import MAX_SEGMENTS, POSITION_BITS, Log
+from app.storage.resident import ResidentState
 from app.storage.segment import checksums
 
 # Compaction starts at 1.75 times the live records. It briefly holds a copy of one segment, and a
@@ -15,10 +18,11 @@ _SEGMENT_SHARE = 16
 
 
 class Store:
-    """Not thread-safe. Tables are numbered from 0 to `tables - 1`."""
+    """Not thread-safe. Rows come and go as whole records. Tables are numbered from 0 to `tables - 1`."""
 
     def __init__(self, disk: Disk, name: str, layout: RowLayout, tables: int, min_segment_bytes: int = 2**20) -> None:
-        self._record = layout.record
+        self.folder, self._layout, self._record = disk.folder, layout, layout.record
+        self._resident = ResidentState(layout.state) if layout.whole != layout.record else None
         self._log = Log(disk, name, self._record)
         self._index = Index(max_load=0.875, growth=1.2)  # 16 to 19.2 bytes a row
         self._live = np.zeros(MAX_SEGMENTS, np.int64)
@@ -31,23 +35,21 @@ class Store:
     def holds(self, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
         return self._index.get(tables, ids) >= 0
 
-    def reserve(self, rows: int) -> None:
-        """Grows the index once, where many writes would grow it many times."""
-        self._index.reserve(rows)
-
-    def write(self, tables: np.ndarray, ids: np.ndarray, steps: np.ndarray, values: np.ndarray) -> None:
-        for start in range(0, len(ids), self._log.chunk):
-            part = slice(start, start + self._log.chunk)
-            records = np.empty(len(ids[part]), self._record)
-            records["table"], records["id"] = tables[part], ids[part]
-            records["step"], records["values"] = steps[part], values[part]
+    def write(self, whole: np.ndarray) -> None:
+        if self._resident is not None:
+            self._resident.write(whole)
+        for start in range(0, len(whole), self._log.chunk):
+            records = whole[start : start + self._log.chunk]
+            if self._resident is not None:
+                records = bytes_of(records)[:, : self._record.itemsize].flatten().view(self._record)
             records["checksum"] = checksums(records)
             self._append(records)
             while self._log.records > _MAX_RECORDS_PER_ROW * len(self) + self._min_segment:
                 self._compact(min(self._log.segments, key=self._live_share))
 
-    def read(self, tables: np.ndarray, ids: np.ndarray, steps: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Fills in `steps` and `values` for the rows that are stored, and returns which those are."""
+    def read(self, whole: np.ndarray) -> np.ndarray:
+        """Fills in the records whose table and id are stored, and returns which those are."""
+        tables, ids = whole["table"].copy(), whole["id"].copy()
         places = self._index.get(tables, ids)
         stored = places >= 0
         wanted = np.flatnonzero(stored)
@@ -57,16 +59,24 @@ class Store:
             records = self._fetch(places[part])
             if (wrong := (records["id"] != ids[part]) | (records["table"] != tables[part])).any():
                 raise self._log.damaged(places[part[wrong.argmax()]], "another row lies in its place")
-            steps[part], values[part] = records["step"], records["values"]
+            if self._resident is not None:
+                records = self._resident.complete(records, whole.dtype)
+            copy_rows(bytes_of(whole), part, bytes_of(records), None)
         return stored
 
-    def freeze(self, since: int) -> tuple[FrozenLog, np.ndarray]:
-        """The places of live records, among them all that were trained after `since`, and a reader for them."""
+    def freeze(self, since: int, tables: np.ndarray, ids: np.ndarray) -> FrozenStore:
+        """The rows that were trained after `since`, except these, which have newer values elsewhere."""
         numbers = [number for number, segment in self._log.segments.items() if segment.last_step > since]
-        recent = np.zeros(MAX_SEGMENTS, bool)
+        recent, places = np.zeros(MAX_SEGMENTS, bool), np.empty(0, np.uint32)
         recent[numbers] = True
-        places = np.concatenate([part[recent[part >> POSITION_BITS]] for part in self._index.numbers()])
-        return self._log.freeze(numbers), places
+        if numbers:
+            places = np.concatenate([part[recent[part >> POSITION_BITS]] for part in self._index.numbers()])
+            places.sort()
+            outdated = self._index.get(tables, ids)
+            outdated = outdated[(outdated >= 0) & recent[outdated >> POSITION_BITS]].astype(np.uint32)
+            places = np.delete(places, np.searchsorted(places, np.sort(outdated)))
+        resident = None if self._resident is None else self._resident.copy_after(since)
+        return FrozenStore(self._layout, since, self._log.freeze(numbers), places, resident)
 
     def close(self) -> None:
         for number in list(self._log.segments):

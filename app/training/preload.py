@@ -91,6 +91,6 @@ class Preloader:
 
 def _write(cache: Cache, tables: np.ndarray, ids: np.ndarray, weights: np.ndarray, step: int) -> None:
     """The optimizer state starts at zero."""
-    values = np.zeros((len(ids), cache.bank.layout.width), np.float32)
-    values[:, : weights.shape[1]] = weights
-    cache.store.write(tables, ids, np.full(len(ids), step, np.int32), values)
+    records = cache.bank.layout.blank(tables, ids)
+    records["step"], records["weights"] = step, weights
+    cache.store.write(records)

@@ -74,13 +74,14 @@ def test_a_new_owner_reads_only_its_own_rows(tmp_path, run_dir, monkeypatch):
     assert sum(read) == 6000 * record_type(32, 1).itemsize
 
 
+@pytest.mark.parametrize("cache", ["4KiB", "1MiB"])
 @pytest.mark.parametrize("offloaded", [True, False])
 def test_training_goes_on_during_a_slow_save_which_still_holds_its_own_step(
-    undisturbed, resume, run_dir, monkeypatch, offloaded
+    undisturbed, resume, run_dir, monkeypatch, offloaded, cache
 ):
     gone_on, real = threading.Event(), Snapshot.records
     monkeypatch.setattr(Snapshot, "records", lambda self: gone_on.wait(60) and real(self))
-    settings = "storage.cache_size=4KiB", f"embedding.offload_optimizer_state={offloaded}", "mlflow.every_seconds=0"
+    settings = f"storage.cache_size={cache}", f"embedding.offload_optimizer_state={offloaded}", "mlflow.every_seconds=0"
 
     def saving_at_five(world, emit):
         def watch(event):

@@ -34,14 +34,16 @@ def make_store(disk, dim=7, **options):
 def put(store, ids, step, width=8):
     ids = np.asarray(ids, np.int64)
     values = (ids[:, None] + step * np.arange(width)).astype(np.float32)
-    store.write(ids % 2, ids, np.full(len(ids), step), values)
+    records = RowLayout(width - 1, 1).blank(ids % 2, ids)
+    records["step"], records["weights"], records["state"] = step, values[:, :-1], values[:, -1:]
+    store.write(records)
     return values
 
 
 def get(store, ids, width=8):
     ids = np.asarray(ids, np.int64)
-    steps, values = np.zeros(len(ids), np.int32), np.zeros((len(ids), width), np.float32)
-    return store.read(ids % 2, ids, steps, values), steps, values
+    records = RowLayout(width - 1, 1).blank(ids % 2, ids)
+    return store.read(records), records["step"], np.hstack([records["weights"], records["state"]])
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -61,9 +61,9 @@ def rows_of(trainer, keys):
         wanted = [key for key in keys if numbers[key[0]] in cache.bank.tables]
         tables = np.array([numbers[name] for name, _ in wanted], np.int32)
         found = cache.peek(tables, np.array([row_id for _, row_id in wanted], np.int64))
-        for key, step, values in zip(wanted, found.steps, found.values, strict=True):
-            if step != UNTRAINED:
-                yield key, np.split(values, [cache.bank.layout.dim])
+        for key, record in zip(wanted, found, strict=True):
+            if record["step"] != UNTRAINED:
+                yield key, (record["weights"].copy(), record["state"].copy())
 
 
 def _train_rank(job, world, keys, device, host_of=None):

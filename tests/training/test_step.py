@@ -87,7 +87,7 @@ def test_a_billion_rows_cost_nothing_until_they_are_used(tmp_path):
     ids = [10**9 - 1 - i for i in range(10)]
     tree = probe(tmp_path, ids, [0] * 10, rows=10**9, dim=128)
     trained = train(tree, "embedding.init_scale=0.05", "storage.cache_size=null", keys=[("t", i) for i in ids])
-    assert (total(trained, "rows"), total(trained, "ssd_write_bytes")) == (10, 10 * (20 + 4 * 128))
+    assert (total(trained, "rows"), total(trained, "ssd_write_bytes")) == (10, 0)
     np.testing.assert_array_equal(trained.rows["t", ids[3]], first_value(0, "t", ids[3], 128))
 
 
@@ -132,7 +132,7 @@ def test_counters_match_a_run_traced_by_hand(tmp_path, offloaded, numbers):
         "cache_misses": 3,
         "evictions": 2,
         "ssd_read_bytes": record,
-        "ssd_write_bytes": 3 * record,  # Two evictions, and the last checkpoint's flush.
+        "ssd_write_bytes": 2 * record,
     }
 
 

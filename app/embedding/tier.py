@@ -1,0 +1,41 @@
+"""Rows in the slots of one level of a cache."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from app.embedding.reference import TorchBackend
+from app.embedding.slots import Slots
+from app.memory import lazy_zeros
+from app.storage.layout import RowLayout
+
+
+class Tier:
+    """Weights lie apart from state, since TBE pools contiguous rows."""
+
+    def __init__(self, layout: RowLayout, backend: TorchBackend, capacity: int) -> None:
+        self.layout, self._backend = layout, backend
+        self.slots = Slots(capacity)
+        self.weights = backend.allocate(capacity, layout.dim)
+        self.state = backend.allocate(capacity, layout.state)
+        self.steps = lazy_zeros((capacity,), np.int32)
+        self.dirty = lazy_zeros((capacity,), np.bool_)
+        """Whether a row is newer than what the levels below hold."""
+        self.before_change: Callable[[np.ndarray], None] = lambda slots: None
+        """Called with slots whose rows are about to be updated or evicted."""
+
+    def copy(self, slots: np.ndarray) -> np.ndarray:
+        """Whole records, without checksums."""
+        records = np.empty(len(slots), self.layout.whole)
+        records["table"], records["id"] = self.slots.tables[slots], self.slots.ids[slots]
+        records["step"] = self.steps[slots]
+        self._backend.read_rows(self.weights, slots, records["weights"])
+        self._backend.read_rows(self.state, slots, records["state"])
+        return records
+
+    def fill(self, slots: np.ndarray, records: np.ndarray) -> None:
+        """Puts clean rows into slots that have been claimed."""
+        self._backend.write_rows(self.weights, slots, records["weights"])
+        self._backend.write_rows(self.state, slots, records["state"])
+        self.steps[slots], self.dirty[slots] = records["step"], False
+        self.slots.assign(slots, records["table"], records["id"])

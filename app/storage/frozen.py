@@ -1,0 +1,35 @@
+"""A store's changed rows as they were at one step, which another thread can read while training goes on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from app.storage.layout import RowLayout
+from app.storage.log import FrozenLog
+from app.storage.resident import ResidentState
+from app.storage.segment import checksums
+
+
+@dataclass(frozen=True)
+class FrozenStore:
+    """Records never change, so their ascending places are enough. Some may be of rows older than `since`."""
+
+    layout: RowLayout
+    since: int
+    log: FrozenLog
+    places: np.ndarray
+    resident: ResidentState | None
+
+    def records(self) -> Iterator[np.ndarray]:
+        for start in range(0, len(self.places), self.log.chunk):
+            records = self.log.read(self.places[start : start + self.log.chunk].astype(np.int64))
+            if not (changed := records["step"] > self.since).all():
+                records = records.compress(changed)
+            if self.resident is not None:
+                records = self.resident.complete(records, self.layout.whole)
+                records["checksum"] = checksums(records)
+            yield records
+
+    def close(self) -> None:
+        self.log.close()
