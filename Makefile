@@ -28,7 +28,7 @@ $(VENV)/test-tools: $(VENV)/installed
 		micromamba create --quiet --yes --prefix $(abspath $(VENV))/s3 --channel conda-forge seaweedfs; fi
 	touch $@
 
-test-tools: $(VENV)/test-tools
+test-tools: $(VENV)/test-tools $(VENV)/torchrec-installed
 
 test: test-tools
 	PATH="$$PATH:$(abspath $(VENV))/s3/bin" $(BIN)/pytest --numprocesses 2 --dist loadgroup

@@ -19,6 +19,8 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+ConfigFile = Annotated[Path, typer.Argument(help="A YAML config.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Dotted keys with YAML values, such as cluster.workers=2."),
@@ -26,7 +28,7 @@ Overrides = Annotated[
 
 
 @cli.command()
-def train(config: Annotated[Path, typer.Argument(help="A YAML config.")], overrides: Overrides = None) -> None:
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train the model that a config describes."""
     from app.config import load_config
 
@@ -48,10 +50,31 @@ def demo(overrides: Overrides = None) -> None:
 
 
 @cli.command()
+def plan(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    hosts: Annotated[int, typer.Option(help="Spread the shards over this many machines like this one.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Show the placement, memory, disk and hit rates to expect. Trains nothing."""
+    from app.config import load_config
+
+    loaded = load_config(config, overrides or [])
+    from app.planning.display import print_plan
+    from app.planning.report import plan_run
+
+    report = plan_run(loaded, hosts)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print_plan(report)
+
+
+@cli.command()
 def inspect(
     run: Annotated[str, typer.Argument(help="A run's folder (run.dir), local or a URI.")],
     verify: Annotated[bool, typer.Option("--verify", help="Read every checksum.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show a run's checkpoints, tables, rows and sizes."""
     from app.checkpoint.inspection import inspect_run, print_report

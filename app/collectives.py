@@ -24,7 +24,7 @@ class World:
     store: dist.Store | None = None
     address: str = "127.0.0.1"
     timeout_seconds: float = 1800
-    ranks_on_host: int = 1
+    host: str = "local"
     shard_actors: int = 0
     """How many of the last ranks hold rows and no samples. If none, every rank has both."""
     channels: list["Channel"] = field(default_factory=list)

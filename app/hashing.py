@@ -10,6 +10,7 @@ from app.jit import kernel
 
 U64 = np.uint64
 GOLDEN = U64(0x9E3779B97F4A7C15)
+MIX_FIRST, MIX_SECOND = U64(0xBF58476D1CE4E5B9), U64(0x94D049BB133111EB)
 _P1, _P2, _P3 = U64(0x9E3779B185EBCA87), U64(0xC2B2AE3D27D4EB4F), U64(0x165667B19E3779F9)
 _P4, _P5 = U64(0x85EBCA77C2B2AE63), U64(0x27D4EB2F165667C5)
 
@@ -17,8 +18,8 @@ _P4, _P5 = U64(0x85EBCA77C2B2AE63), U64(0x27D4EB2F165667C5)
 @kernel
 def mix(x: np.uint64) -> np.uint64:
     """SplitMix64's finaliser: a bijection that spreads every input bit over the output."""
-    x = (x ^ (x >> U64(30))) * U64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> U64(27))) * U64(0x94D049BB133111EB)
+    x = (x ^ (x >> U64(30))) * MIX_FIRST
+    x = (x ^ (x >> U64(27))) * MIX_SECOND
     return x ^ (x >> U64(31))
 
 

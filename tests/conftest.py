@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from hypothesis import settings
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -41,6 +42,14 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs ../shared/data")
     return folder
+
+
+@pytest.fixture
+def movielens(shared_data):
+    """The shipped config, on the shared files."""
+    tree = yaml.safe_load((Path(__file__).parents[1] / "configs/movielens.yaml").read_text())
+    tree["data"] |= {part: str(shared_data / f"movielens/{part}.parquet") for part in ("train", "eval")}
+    return tree
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def folder(tmp_path):
 def test_a_missing_column_is_found_before_ray_is_imported(folder):
     done, modules = imported_by("train", "run.yaml", "data.label=click", cwd=folder)
     assert done.returncode == 2
-    assert "Its columns are: user, item, history, dwell, tags, price, clicked." in done.stderr
+    assert "Its columns are: user, item, history, dwell, tags, price, clicked, bought." in done.stderr
     assert "ray" not in modules
     assert not (folder / "runs").exists()
 
@@ -51,6 +51,7 @@ def test_a_missing_column_is_found_before_ray_is_imported(folder):
     [
         ("train.epoch=2", "Did you mean train.epochs?"),
         ("cluster={workers: 1000, cpus_per_worker: 64, device: cpu}", "do not fit"),
+        ("storage.cache_size=100", "a step needs about"),
         ("run.dir=run.yaml/inside", "run.dir: cannot write to"),
         ("mlflow.tracking_uri=./mlruns", "names a folder"),
     ],
@@ -60,3 +61,13 @@ def test_wrong_input_exits_with_2_and_one_line(folder, override, message):
     assert (done.returncode, done.stdout) == (2, "")
     (line,) = done.stderr.splitlines()
     assert message in line
+
+
+def test_the_plan_command_prints_tables_or_json_and_starts_nothing(folder):
+    done, modules = imported_by("plan", "run.yaml", "cluster.workers=2", "storage.cache_size=3KiB", cwd=folder)
+    assert (done.returncode, "ray" in modules, (folder / "runs").exists()) == (0, False, False)
+    assert "tag_mean" in done.stdout
+    assert "would raise the hit rate" in done.stdout.splitlines()[-1]
+    report = json.loads(embank("plan", "run.yaml", "cluster.workers=4", "--hosts", 2, "--json", cwd=folder).stdout)
+    assert [shard["host"] for shard in report["shards"]] == ["host 0", "host 0", "host 1", "host 1"]
+    assert report["tables"]["item"]["row_bytes"] == 4 * (6 + 1)

@@ -1,5 +1,7 @@
 """A folder, local or remote, whose files appear whole or not at all."""
 
+import errno
+import fcntl
 import os
 import time
 from collections.abc import Callable
@@ -11,6 +13,7 @@ from pyarrow import fs
 
 from app.errors import StorageError
 from app.filesystems import locate
+from app.storage.disk import WRITE_BLOCK
 from app.uris import is_uri, join, without_credentials
 
 T = TypeVar("T")
@@ -48,7 +51,7 @@ class Folder:
 
         return self._call("read", name, read_span)
 
-    def write(self, name: str, *parts: bytes | memoryview, durable: bool = True) -> None:
+    def write(self, name: str, content: bytes | memoryview = b"", durable: bool = True) -> None:
         """When this returns, a durable file survives a power cut."""
 
         def upload() -> None:
@@ -56,13 +59,12 @@ class Folder:
             target = self.path(name)
             renames = self._filesystem.type_name == "hdfs"
             with self._filesystem.open_output_stream(target + PARTIAL * renames, compression=None) as stream:
-                for part in parts:
-                    stream.write(part)
+                stream.write(content)
             if renames:
                 self._filesystem.move(target + PARTIAL, target)
 
         self._call(
-            "write", name, upload if self.remote else lambda: _write_local(Path(self.path(name)), parts, durable)
+            "write", name, upload if self.remote else lambda: _write_local(Path(self.path(name)), content, durable)
         )
 
     def delete(self, name: str) -> None:
@@ -97,15 +99,14 @@ class Folder:
             pause = min(2 * pause, 10)
 
 
-def _write_local(path: Path, parts: tuple[bytes | memoryview, ...], durable: bool) -> None:
+def _write_local(path: Path, content: bytes | memoryview, durable: bool) -> None:
     _make_folder(path.parent)
     partial = path.with_name(path.name + PARTIAL)
     try:
         with open(partial, "wb", buffering=0) as file:
-            for part in parts:
-                left = memoryview(part).cast("B")
-                while len(left):
-                    left = left[os.write(file.fileno(), left) :]
+            left = memoryview(content)[_write_direct(file.fileno(), memoryview(content)) :]
+            while len(left):
+                left = left[os.write(file.fileno(), left) :]
             if durable:
                 os.fsync(file.fileno())
         os.replace(partial, path)
@@ -114,6 +115,23 @@ def _write_local(path: Path, parts: tuple[bytes | memoryview, ...], durable: boo
         raise
     if durable:
         _sync(path.parent)
+
+
+def _write_direct(descriptor: int, content: memoryview) -> int:
+    """Writes whole blocks past the page cache, filling which would cost more than all the rest of a save.
+
+    Returns how many bytes. That is none if the file system or the memory's alignment does not allow it.
+    """
+    flags, size = fcntl.fcntl(descriptor, fcntl.F_GETFL), len(content) // WRITE_BLOCK * WRITE_BLOCK
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+        return os.write(descriptor, content[:size]) if size else 0
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return 0
+    finally:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
 
 
 def _make_folder(folder: Path) -> None:

@@ -3,16 +3,17 @@
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from app.checkpoint.archive import Archive
 from app.checkpoint.folder import Folder
 from app.checkpoint.manifest import DamageError, Manifest, RowFile
-from app.checkpoint.rowfile import read_rows, record_type
-from app.embedding.optimizers import state_width
+from app.checkpoint.rowfile import read_rows
+from app.embedding.optimizers import moments
 from app.errors import InputError
 from app.sizes import format_size
+from app.storage.layout import RowLayout
+from app.text_tables import make_table
 
 
 def inspect_run(location: str, verify: bool) -> dict[str, Any]:
@@ -61,27 +62,22 @@ def _describe(archive: Archive, manifest: Manifest) -> dict[str, Any]:
 def _tables(manifest: Manifest) -> dict[str, dict[str, int]]:
     tables, settings = {}, manifest.settings
     for name, counts in manifest.history.tables.items():
-        dim = settings[f"tables.{name}.dim"]
-        state = 0 if settings[f"tables.{name}.frozen"] else state_width(settings["embedding.optimizer"], dim)
-        tables[name] = {"dim": dim, "rows": counts["rows"], "bytes": counts["rows"] * record_type(dim, state).itemsize}
+        dim, frozen, optimizer, dtype = (
+            settings[f"tables.{name}.{k}"] for k in ("dim", "frozen", "optimizer", "dtype")
+        )
+        record = RowLayout(dim, 0 if frozen else sum(moments(optimizer, dim)), dtype=dtype).whole
+        tables[name] = {"dim": dim, "rows": counts["rows"], "bytes": counts["rows"] * record.itemsize}
     return tables
 
 
 def print_report(report: dict[str, Any]) -> None:
     console = Console(highlight=False)
-    checkpoints = _table("saved", "step", "samples", "size", "new in it")
+    checkpoints = make_table(["saved"], ["step", "samples", "size", "new in it"])
     for item in report["checkpoints"]:
         sizes = format_size(item["bytes"]), format_size(item["new_bytes"])
         checkpoints.add_row(item["time"], f"{item['step']:,}", f"{item['samples']:,}", *sizes)
-    tables = _table("table", "dim", "rows", "size")
+    tables = make_table(["table"], ["dim", "rows", "size"])
     for name, item in report["tables"].items():
         tables.add_row(Text(name), str(item["dim"]), f"{item['rows']:,}", format_size(item["bytes"]))
     verdict = " Every checksum matches." if report["verified"] else ""
     console.print(checkpoints, "", tables, "", f"{format_size(report['bytes'])} in all.{verdict}", sep="\n")
-
-
-def _table(first: str, *numbers: str) -> Table:
-    table = Table(first, box=None, pad_edge=False)
-    for heading in numbers:
-        table.add_column(heading, justify="right")
-    return table

@@ -8,9 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from app.errors import InputError
+import numpy as np
 
-VERSION = 1
+from app.errors import InputError
+from app.storage.layout import RowLayout
+
+VERSION = 2
 
 
 class DamageError(Exception):
@@ -39,6 +42,11 @@ class RowFile:
     tables: list[int]
     partitions: list[int]
     """The lowest and the highest that it holds."""
+    dtype: str = "float32"
+
+    @property
+    def record(self) -> np.dtype:
+        return RowLayout(self.dim, self.state, dtype=self.dtype).whole
 
 
 @dataclass(frozen=True)
@@ -122,10 +130,12 @@ class Manifest:
                     f"{VERSION}. Upgrade Embank."
                 )
             body = whole["checkpoint"]
-            if whole["version"] != VERSION or whole["sha256"] != _digest(body):
+            if whole["version"] < 1 or whole["sha256"] != _digest(body):
                 raise DamageError(name, "its checksum does not match")
         except (ValueError, KeyError, TypeError):
             raise DamageError(name, "it is not a whole manifest") from None
+        if whole["version"] == 1:
+            _give_tables_their_own_rule(body["settings"])
         return Manifest(
             **{
                 **body,
@@ -137,6 +147,13 @@ class Manifest:
                 ],
             }
         )
+
+
+def _give_tables_their_own_rule(settings: dict[str, Any]) -> None:
+    """In version 1, all tables shared one optimizer and one type."""
+    for key in ("optimizer", "dtype"):
+        shared = settings.pop(f"embedding.{key}")
+        settings |= {f"tables.{name}.{key}": shared for name in settings["tables"]}
 
 
 def _digest(body: dict[str, Any]) -> str:

@@ -1,7 +1,6 @@
 """A shard actor's own copy of its checkpoint files, so that it rolls back without the network."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from app.checkpoint.folder import Folder
@@ -13,8 +12,8 @@ class Mirror:
         self.folder = Folder(str(path))
         (path / "files").mkdir(exist_ok=True)
 
-    def add(self, source: Folder, name: str, parts: Sequence[bytes | memoryview] = ()) -> None:
-        """Links the file where that is possible. Otherwise copies it, from `parts` if they are given."""
+    def add(self, source: Folder, name: str, content: memoryview | None = None) -> None:
+        """Links the file where that is possible. Otherwise copies it, from `content` if that is given."""
         if not source.remote:
             try:
                 os.link(source.path(name), self.folder.path(name))
@@ -22,7 +21,7 @@ class Mirror:
                 pass
             else:
                 return
-        self.folder.write(name, *(parts or [source.read(name)]), durable=False)
+        self.folder.write(name, content or source.read(name), durable=False)
 
     def holding(self, source: Folder, file: RowFile) -> Folder:
         if self.folder.size(file.name) is None:

@@ -16,10 +16,10 @@ def restore_rows(
     archive: Archive, manifest: Manifest, plan: Plan, rank: int, shard: Shard, mirror: Mirror | None
 ) -> Iterator[int]:
     """Yields how many rows each chunk added. The newest layer goes first, so each row is written once."""
-    cache_of = {table: cache for cache in shard.caches for table in cache.bank.tables.tolist()}
+    owners = plan.owners(rank)
 
     def owned(tables: np.ndarray, partitions: np.ndarray) -> np.ndarray:
-        return plan.partition_owners(tables, partitions) == rank
+        return owners[tables, partitions] == rank
 
     with archive.explaining_damage():
         for file in (file for layer in reversed(manifest.layers) for file in layer.files):
@@ -28,8 +28,10 @@ def restore_rows(
                 continue
             folder = mirror.holding(archive.folder, file) if mirror else archive.folder
             for records in read_rows(folder, file, owned):
-                cache = cache_of[records["table"][0]]
-                records = records.compress(~cache.store.holds(records["table"], records["id"]))
-                cache.store.write(records)
-                shard.count_rows(records["table"])
-                yield len(records)
+                # Tables that shared a bank when they were saved may not share one now.
+                for cache in shard.caches:
+                    new = np.isin(records["table"], cache.bank.tables)
+                    new[new] = ~cache.store.holds(records["table"][new], records["id"][new])
+                    cache.store.write(records if new.all() else records.compress(new))
+                    shard.count_rows(records["table"][new])
+                    yield int(new.sum()) * (cache in shard.own_caches)

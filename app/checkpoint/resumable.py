@@ -14,29 +14,30 @@ from app.uris import last_part, without_credentials
 
 _FIXED = (
     "run.seed",
-    "data.label",
     "data.dense",
     "data.transforms",
     "data.shuffle",
     "data.window",
     "data.shuffle_streams",
-    "embedding.optimizer",
     "embedding.init_scale",
-    "embedding.dtype",
     "model.name",
     "model.options",
     "train.batch_size",
     "train.optimizer",
 )
+_MOST_NAMED = 6
 _FIXED_IN_TABLE = ("dim", "features", "weights", "pooling", "frozen")
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:
     """The settings that decide the order of samples, or what the stored numbers mean."""
     settings: dict[str, Any] = {key: functools.reduce(getattr, key.split("."), config) for key in _FIXED}
+    labels = config.data.labels
+    settings["data.label"] = labels if len(labels) > 1 else labels[0]
     settings["tables"] = list(config.tables)
     for name, table in config.tables.items():
         settings |= {f"tables.{name}.{key}": getattr(table, key) for key in _FIXED_IN_TABLE}
+        settings |= {f"tables.{name}.{key}": getattr(config.embedding_of(table), key) for key in ("optimizer", "dtype")}
         files = list_files(f"tables.{name}.init_from", [table.init_from]) if table.init_from else []
         settings[f"tables.{name}.init_from"] = sorted(map(fingerprint, files))
     return json.loads(json.dumps(settings, default=str))
@@ -51,6 +52,7 @@ def check_settings(now: dict[str, Any], then: dict[str, Any], run_dir: str) -> N
         if key in now and now[key] != value
     ]
     if changes:
+        changes[_MOST_NAMED:] = [f"and {len(changes) - _MOST_NAMED} more"] if len(changes) > _MOST_NAMED else []
         raise InputError(
             f"Cannot resume the run in {run_dir}: {'; '.join(changes)}. "
             "Undo that to resume, or set another run.dir to train from the start."

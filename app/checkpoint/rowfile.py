@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import VERSION, DamageError, RowFile, needing
+from app.checkpoint.manifest import DamageError, RowFile, needing
 from app.copying import bytes_of, copy_rows
 from app.sharding.plan import PARTITIONS, partitions_of
 from app.storage.layout import RowLayout
@@ -15,18 +15,11 @@ from app.storage.segment import checksums
 
 _HEADER = struct.Struct("<8sIIII")  # magic, version, bytes in a record, entries, CRC-32 of the entries
 _ENTRY = np.dtype([("partition", "<u2"), ("table", "<u2"), ("records", "<u4")])
-_MAGIC = b"EMBANKCK"
+_MAGIC, _VERSION = b"EMBANKCK", 1
 _READ_BYTES = 16 * 2**20
 
 
-def record_type(dim: int, state: int) -> np.dtype:
-    """A checkpoint keeps the state in the row, whether or not the run offloads it."""
-    return RowLayout(dim, state, offloaded=True).record
-
-
-def encode_rows(
-    name: str, records: np.ndarray, layout: RowLayout, scratch: np.ndarray
-) -> tuple[RowFile, list[bytes | memoryview]]:
+def encode_rows(name: str, records: np.ndarray, layout: RowLayout, scratch: np.ndarray) -> tuple[RowFile, memoryview]:
     """The file's entry for the manifest, and its content, which lies in the bytes of `scratch`."""
     partitions = partitions_of(records["id"])
     keys = records["table"].astype(np.int64) * PARTITIONS + partitions
@@ -34,24 +27,25 @@ def encode_rows(
     entries = np.empty(len(distinct), _ENTRY)
     entries["table"], entries["partition"] = np.divmod(distinct, PARTITIONS)
     entries["records"] = counts
-    header = _HEADER.pack(_MAGIC, VERSION, records.itemsize, len(entries), zlib.crc32(entries.tobytes()))
-    ordered = scratch[: records.nbytes].reshape(len(records), -1)
-    copy_rows(ordered, None, bytes_of(records), np.argsort(keys))
-    size = len(header) + entries.nbytes + records.nbytes
+    header = _HEADER.pack(_MAGIC, _VERSION, records.itemsize, len(entries), zlib.crc32(entries.tobytes()))
+    head = np.frombuffer(header + entries.tobytes(), np.uint8)
+    size = len(head) + records.nbytes
+    scratch[: len(head)] = head
+    copy_rows(scratch[len(head) : size].reshape(len(records), -1), None, bytes_of(records), np.argsort(keys))
     tables, span = np.unique(entries["table"]).tolist(), [int(partitions.min()), int(partitions.max())]
-    file = RowFile(name, size, len(records), layout.dim, layout.state, tables, span)
-    return file, [header + entries.tobytes(), ordered.data.cast("B")]
+    file = RowFile(name, size, len(records), layout.dim, layout.state, tables, span, layout.dtype)
+    return file, scratch[:size].data
 
 
 def read_rows(
     folder: Folder, file: RowFile, wanted: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
 ) -> Iterator[np.ndarray]:
     """Checked records, a chunk at a time. `wanted` takes tables and partitions, and says which to read."""
-    record = record_type(file.dim, file.state)
+    record = file.record
     first_record = file.bytes - file.records * record.itemsize
     head = _read_exactly(folder, file, 0, first_record)
     count = (first_record - _HEADER.size) // _ENTRY.itemsize
-    if _HEADER.unpack_from(head) != (_MAGIC, VERSION, record.itemsize, count, zlib.crc32(head[_HEADER.size :])):
+    if _HEADER.unpack_from(head) != (_MAGIC, _VERSION, record.itemsize, count, zlib.crc32(head[_HEADER.size :])):
         raise DamageError(file.name, "its directory's checksum does not match")
     entries = np.frombuffer(head, _ENTRY, offset=_HEADER.size)
     chosen = np.ones(count, bool) if wanted is None else wanted(entries["table"], entries["partition"])

@@ -99,11 +99,11 @@ class Saver:
                 for snapshot in [stack.enter_context(closing(snapshot)) for snapshot in snapshots]:
                     for records in _gathered(snapshot.records()):
                         name = f"{prefix}-rank-{self._channel.rank}-{len(written)}.rows"
-                        file, parts = encode_rows(name, records, snapshot.layout, scratch)
-                        folder.write(name, *parts)
+                        file, content = encode_rows(name, records, snapshot.layout, scratch)
+                        folder.write(name, content)
                         written.append(file)
                         if self._mirror:
-                            self._mirror.add(folder, name, parts)
+                            self._mirror.add(folder, name, content)
             if self._channel.rank == 0:
                 folder.write(dense_file.name, dense)
         except StorageError:

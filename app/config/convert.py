@@ -36,7 +36,7 @@ def describe(kind: Any) -> str:
     if origin is Literal:
         return " or ".join(map(str, arguments))
     if origin in (Union, UnionType):
-        return " or ".join(map(describe, arguments))
+        return " or ".join(describe(member) for member in arguments if list[member] not in arguments)  # type: ignore[valid-type]
     if origin is list:
         return f"{describe(arguments[0])}, or a list"
     if origin is dict:

@@ -1,17 +1,21 @@
 """Every config key, with its meaning, its default and the rules between keys."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from app.config.fields import Location, Size, setting
+from app.config.schedule import Schedule
 from app.errors import InputError, suggest
 from app.uris import is_uri
 
 MAX_TABLES = 4096
+_TABLE_OVERRIDES = ("optimizer", "lr", "weight_decay", "dtype")
 
-RowOptimizer = Literal["rowwise_adagrad", "sgd", "partial_rowwise_adam"]
+RowOptimizer = Literal["rowwise_adagrad", "sgd", "adagrad", "adam", "partial_rowwise_adam"]
+RowType = Literal["float32", "float16", "bfloat16"]
+LARGEST_WEIGHT = {"float32": (2**24 - 1) * 2.0**104, "float16": 65504.0, "bfloat16": 255 * 2.0**120}
 
 NOT_BUILT = {
     "run.warm_start",
@@ -20,9 +24,6 @@ NOT_BUILT = {
     "data.group",
     "tables.*.admit_after",
     "tables.*.expire_after_steps",
-    "tables.*.optimizer",
-    "tables.*.lr",
-    "tables.*.dtype",
 }
 """Keys that are reserved. They are refused as such, not mistaken for typing errors."""
 
@@ -36,7 +37,7 @@ class RunConfig:
 @dataclass(frozen=True)
 class DataConfig:
     train: list[Location] = setting("Parquet files, folders or globs.")
-    label: str = setting("The column to predict: 0 or 1, or a boolean.")
+    label: str | list[str] = setting("The column to predict: 0 or 1, or a boolean. A list learns several together.")
     eval: list[Location] = setting("Data to score when training ends.", [])
     dense: list[str] = setting("Numeric columns, passed to the model as they are. A null is 0.", [])
     transforms: dict[str, Literal["log1p"]] = setting(
@@ -51,8 +52,15 @@ class DataConfig:
     def __post_init__(self) -> None:
         if not self.train:
             raise InputError("data.train is empty. Give it a Parquet file, a folder or a glob.")
+        if not self.labels:
+            raise InputError("data.label is empty. Name the column to predict.")
+        _refuse_repeats("data.label", self.labels)
         _refuse_repeats("data.dense", self.dense)
         _refuse_strangers("data.transforms", self.transforms, "data.dense", self.dense)
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.label] if isinstance(self.label, str) else self.label
 
 
 @dataclass(frozen=True)
@@ -61,28 +69,34 @@ class TableConfig:
     features: list[str] = setting("Id columns: integers or strings, one or a list, nulls allowed.")
     weights: dict[str, str] = setting("For a feature, the column that holds a weight for each id.", {})
     pooling: Literal["sum", "mean"] = setting("Mean divides by the bag's length or total weight.", "sum")
-    sharding: Literal["auto", "table_wise", "row_wise"] = setting(
-        "Whole on one shard, or split over all of them by id.", "auto"
+    sharding: Literal["auto", "table_wise", "row_wise", "table_row_wise", "replicated"] = setting(
+        "Whole on one shard, split by id over all shards or over one host's, or copied to every worker.", "auto"
     )
     rows: int | None = setting(
         "Ids run from 0 to `rows - 1`. Without it, any id gets its own row.", None, least=1, below=2**63
     )
     init_from: Location | None = setting("Pretrained rows: Parquet with columns `id` and `embedding`.", None)
     frozen: bool = setting("Keep the rows of `init_from` as they are. Other ids give zeros.", False)
+    optimizer: RowOptimizer | None = setting("In place of `embedding.optimizer`.", None)
+    lr: float | None = setting("In place of `embedding.lr`.", None, least=0)
+    weight_decay: float | None = setting("In place of `embedding.weight_decay`.", None, least=0)
+    dtype: RowType | None = setting("In place of `embedding.dtype`.", None)
 
 
 @dataclass(frozen=True)
 class EmbeddingConfig:
     optimizer: RowOptimizer = setting("How rows are updated.", "rowwise_adagrad")
     lr: float = setting("The rows' learning rate.", 0.05, least=0)
+    weight_decay: float = setting("Each step shrinks the rows that it uses by `lr` times this.", 0.0, least=0)
     eps: float = setting("Added to the denominator of Adagrad and Adam.", 1e-8, least=1e-30)
     beta1: float = setting("Adam's decay of the mean gradient.", 0.9, least=0, below=1)
     beta2: float = setting("Adam's decay of the mean squared gradient.", 0.999, least=0, below=1)
     init_scale: float = setting("Rows start uniform within plus or minus this.", 0.05, least=0)
-    dtype: Literal["float32"] = setting("How rows are stored.", "float32")
+    dtype: RowType = setting("How weights are stored. Arithmetic and optimizer state are float32.", "float32")
     offload_optimizer_state: bool = setting(
         "True stores the state in the row. False keeps all of it in memory, on top of the cache.", True
     )
+    schedule: Schedule = field(default_factory=Schedule)
 
 
 @dataclass(frozen=True)
@@ -99,6 +113,7 @@ class StorageConfig:
         "0 makes a row on first use. A size writes tables with `rows` out first, this much at a time.", 0, least=0
     )
     lookahead: int = setting("Steps whose rows are prefetched while one trains.", 4, least=0, most=1000)
+    check_fit: bool = setting("Refuse a run that a sample of its data shows to be too large for its machines.", True)
 
     def __post_init__(self) -> None:
         if self.dir is not None and is_uri(self.dir):
@@ -107,7 +122,7 @@ class StorageConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    name: str = setting("`dlrm`, or `my_module:MyModel` from the working directory.", "dlrm")
+    name: str = setting("`dlrm`, `dcn_v2`, `deepfm`, or `my_module:MyModel` from the working directory.", "dlrm")
     options: dict[str, Any] = setting("Keyword arguments for the model.", {})
 
 
@@ -123,7 +138,14 @@ class TrainConfig:
         "The dense model's optimizer, with PyTorch's defaults.", "adam"
     )
     lr: float = setting("The dense model's learning rate.", 0.001, least=0)
+    weight_decay: float | None = setting("Passed to that optimizer. Default: 0.01 for `adamw`, else 0.", None, least=0)
     clip_norm: float | None = setting("One limit on the norm of dense and row gradients.", None, above=0)
+    schedule: Schedule = field(default_factory=Schedule)
+
+    def steps(self, samples: int) -> int:
+        """How many the run takes, with this many samples in an epoch."""
+        steps = -(-samples // self.batch_size) * self.epochs
+        return min(steps, self.max_steps or steps)
 
 
 @dataclass(frozen=True)
@@ -219,9 +241,20 @@ class Config:
             _refuse_strangers(f"{key}.weights", table.weights, f"{key}.features", table.features)
             if table.frozen and table.init_from is None:
                 raise InputError(f"{key}.frozen needs {key}.init_from: the rows to keep.")
+            if self.embedding.init_scale > LARGEST_WEIGHT[dtype := table.dtype or self.embedding.dtype]:
+                raise InputError(f"embedding.init_scale is too large for {dtype}. Lower it.")
+            if table.frozen and (table.optimizer, table.lr, table.weight_decay) != (None, None, None):
+                raise InputError(f"{key} is frozen, so nothing updates it. Remove its optimizer, lr and weight_decay.")
         _refuse_repeats("the model's input", [feature.key for feature in self.features])
-        if self.data.label in [*self.data.dense, *(feature.column for feature in self.features)]:
-            raise InputError(f"The label {self.data.label!r} is also an input. Remove it from the inputs.")
+        for label in set(self.data.labels) & {*self.data.dense, *(feature.column for feature in self.features)}:
+            raise InputError(f"The label {label!r} is also an input. Remove it from the inputs.")
+        self.embedding.schedule.check("embedding.schedule")
+        self.train.schedule.check("train.schedule")
+
+    def embedding_of(self, table: TableConfig) -> EmbeddingConfig:
+        """The embedding settings, with the table's own in their place."""
+        own = {key: getattr(table, key) for key in _TABLE_OVERRIDES if getattr(table, key) is not None}
+        return replace(self.embedding, **own)
 
     @cached_property
     def features(self) -> list[Feature]:

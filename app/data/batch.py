@@ -73,7 +73,7 @@ class Jagged:
 @dataclass(frozen=True)
 class Batch:
     dense: np.ndarray  # float32 [samples, dense columns]
-    labels: np.ndarray  # float32 [samples]
+    labels: np.ndarray  # float32 [samples, labels]
     ids: Jagged
 
     def __len__(self) -> int:
@@ -88,6 +88,7 @@ class Batch:
     def from_arrays(self, arrays: Sequence[np.ndarray]) -> "Batch":
         """A batch with this one's columns, from the flattened `arrays()` of another."""
         dense, labels, *ids = arrays
+        labels = labels.reshape(-1, self.labels.shape[1])
         jagged = Jagged.from_arrays(ids, len(labels), self.ids.lengths.shape[1])
         return Batch(dense.reshape(len(labels), self.dense.shape[1]), labels, jagged)
 

@@ -23,7 +23,7 @@ class Decoder:
     def __init__(self, config: Config) -> None:
         self._data, self._features = config.data, config.features
         self._weighted = any(feature.weights for feature in self._features)
-        self.columns = [Column(self._data.label, "data.label", is_number, "0 and 1, or booleans")]
+        self.columns = [Column(name, "data.label", is_number, "0 and 1, or booleans") for name in self._data.labels]
         self.columns += [Column(name, "data.dense", is_number, "numbers") for name in self._data.dense]
         for feature in self._features:
             key = f"tables.{feature.table_name}"
@@ -35,11 +35,14 @@ class Decoder:
     def empty(self) -> Batch:
         lengths = np.empty((0, len(self._features)), np.int32)
         ids = Jagged(lengths, np.empty(0, np.int64), np.empty(0, np.float32) if self._weighted else None)
-        return Batch(np.empty((0, len(self._data.dense)), np.float32), np.empty(0, np.float32), ids)
+        dense, labels = (np.empty((0, len(names)), np.float32) for names in (self._data.dense, self._data.labels))
+        return Batch(dense, labels, ids)
 
     def decode(self, records: pa.RecordBatch, path: str, first_row: int) -> Batch:
-        with blaming(path, first_row, self._data.label):
-            labels = to_labels(records[self._data.label])
+        labels = np.empty((records.num_rows, len(self._data.labels)), np.float32)
+        for i, name in enumerate(self._data.labels):
+            with blaming(path, first_row, name):
+                labels[:, i] = to_labels(records[name])
         dense = np.empty((records.num_rows, len(self._data.dense)), np.float32)
         for i, name in enumerate(self._data.dense):
             with blaming(path, first_row, name):

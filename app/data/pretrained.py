@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from app.config import TableConfig
+from app.config import Config, TableConfig
+from app.config.schema import LARGEST_WEIGHT
 from app.data.columns import flatten, is_list, to_bags, to_floats
 from app.data.discovery import list_files
 from app.data.files import Column, GroupReader, RowGroup, blaming, find_row_groups
@@ -27,10 +28,10 @@ def find_pretrained(name: str, table: TableConfig) -> list[RowGroup]:
 
 
 def read_pretrained(
-    name: str, table: TableConfig, groups: Sequence[RowGroup], chunk_rows: int
+    name: str, config: Config, groups: Sequence[RowGroup], chunk_rows: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Chunks of ids [rows] and their weights [rows, dim]."""
-    reader = GroupReader(_columns(name))
+    reader, table = GroupReader(_columns(name)), config.tables[name]
     for group in groups:
         for first_row, records in reader.pieces(group, chunk_rows):
             with blaming(group.path, first_row, "id"):
@@ -38,16 +39,20 @@ def read_pretrained(
                 if not ids.lengths.all():
                     raise BadValueError(int(ids.lengths.argmin()), "the id is null. Drop the row")
             with blaming(group.path, first_row, "embedding"):
-                weights = _vectors(records["embedding"], name, table.dim)
+                weights = _vectors(records["embedding"], name, table.dim, config.embedding_of(table).dtype)
             yield ids.values, weights
 
 
-def _vectors(array: pa.Array, name: str, dim: int) -> np.ndarray:
+def _vectors(array: pa.Array, name: str, dim: int, dtype: str) -> np.ndarray:
     lengths, elements = flatten(array)
     if (wrong := lengths != dim).any():
         at = int(wrong.argmax())
         raise BadValueError(at, f"it has {lengths[at]} numbers, but tables.{name}.dim is {dim}. Make them agree")
     try:
-        return to_floats(elements, null=np.nan).reshape(-1, dim)
+        numbers = to_floats(elements, null=np.nan)
+        if (beyond := np.abs(numbers) > LARGEST_WEIGHT[dtype]).any():
+            at = int(beyond.argmax())
+            raise BadValueError(at, f"{numbers[at]} is too large for {dtype}. Set tables.{name}.dtype=float32")
+        return numbers.reshape(-1, dim)
     except BadValueError as error:
         raise BadValueError(error.index // dim, str(error)) from None

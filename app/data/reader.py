@@ -71,10 +71,7 @@ class Reader:
         self._shuffle = training and config.data.shuffle
         self._epoch_samples = sum(group.rows for group in groups)
         self._epoch_steps = -(-self._epoch_samples // config.train.batch_size)
-        self.steps = self._epoch_steps
-        if training:
-            self.steps *= config.train.epochs
-            self.steps = min(self.steps, config.train.max_steps or self.steps)
+        self.steps = config.train.steps(self._epoch_samples) if training else self._epoch_steps
 
     def _samples_in(self, steps: int) -> int:
         """An epoch's last step may be short."""

@@ -1,23 +1,29 @@
 """Groups tables into banks, and divides a shard's cache among them.
 
-A bank is the tables whose rows have one layout. They share a cache tensor, a store and each kernel call.
+A bank is the tables whose rows have one layout and one update rule. They share a cache tensor, a store and each
+kernel call.
 """
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from app.config import Config, Feature
+from app.config import Config, EmbeddingConfig, Feature
 from app.embedding.optimizers import row_layout
 from app.embedding.slots import MAX_SLOTS
 from app.storage.layout import RowLayout
+
+_STEPS_RESERVED = 2.5
 
 
 @dataclass(frozen=True)
 class Bank:
     layout: RowLayout
+    embedding: EmbeddingConfig
     frozen: bool
+    replicated: bool
     features: list[Feature]
 
     @property
@@ -31,25 +37,49 @@ class Bank:
         return min(sum(rows.values()), MAX_SLOTS)
 
 
-def banks_of(config: Config) -> list[Bank]:
-    features: dict[tuple[int, bool], list[Feature]] = {}
+@dataclass(frozen=True)
+class Reuse:
+    """About `rows[table, k]` of a table's rows on one shard are each used by a step with the chance `chances[k]`."""
+
+    chances: np.ndarray
+    rows: np.ndarray
+
+
+def banks_of(config: Config, replicated: Collection[int] = ()) -> list[Bank]:
+    features: dict[tuple[int, EmbeddingConfig, bool, bool], list[Feature]] = {}
     for feature in config.features:
-        features.setdefault((feature.table.dim, feature.table.frozen), []).append(feature)
+        table = feature.table
+        key = table.dim, config.embedding_of(table), table.frozen, feature.table_number in replicated
+        features.setdefault(key, []).append(feature)
     return [
-        Bank(row_layout(config.embedding, dim, frozen), frozen, members) for (dim, frozen), members in features.items()
+        Bank(row_layout(embedding, dim, frozen), embedding, frozen, copied, members)
+        for (dim, embedding, frozen, copied), members in features.items()
     ]
 
 
-def divide_cache(size: int, banks: Sequence[Bank], needed: Sequence[int]) -> list[int]:
-    """Slots for each bank: the rows it needs, and spare bytes in proportion, up to all the rows it can have."""
-    slots = list(needed)
-    spare = size - sum(rows * bank.layout.row_bytes for rows, bank in zip(needed, banks, strict=True))
-    demand = [(rows + 1) * bank.layout.row_bytes for rows, bank in zip(needed, banks, strict=True)]
+def divide_cache(size: int, banks: Sequence[Bank], needed: Sequence[int], reuse: Reuse) -> list[int]:
+    """Slots for each bank: the rows that a step needs, some to prefetch into, then the most reused for their bytes."""
+    widths, most = np.array([[bank.layout.row_bytes, bank.most_rows] for bank in banks]).T
+    slots = np.array(needed, np.int64)
+    spare_steps = (size - widths @ slots) / max(widths @ slots, 1)
+    slots = np.minimum((slots * min(1 + spare_steps / 2, _STEPS_RESERVED)).astype(np.int64), most)
+
+    rows = np.stack([reuse.rows[np.unique(bank.tables)].sum(axis=0) for bank in banks])
+    worth = reuse.chances / widths[:, None]
+    bars = np.unique(worth)
+
+    def slots_above(bar: float) -> np.ndarray:
+        return np.clip((rows * (worth >= bar)).sum(axis=1), slots, most).astype(np.int64)
+
+    lowest = bisect.bisect_left(bars, True, key=lambda bar: widths @ slots_above(bar) <= size)
+    if lowest < len(bars):
+        slots = slots_above(bars[lowest])
+
+    # The rest goes in proportion. Banks that fill up soonest go first, and leave what they cannot use to the others.
+    spare, demand = size - int(widths @ slots), ((slots + 1) * widths).tolist()
     total = sum(demand)
-    # Banks that fill up soonest go first, so that what they cannot use is left to the others.
-    for i in sorted(range(len(banks)), key=lambda i: (banks[i].most_rows - needed[i]) / (needed[i] + 1)):
-        row_bytes = banks[i].layout.row_bytes
-        extra = min(spare * demand[i] // total // row_bytes, banks[i].most_rows - needed[i])
+    for i in np.argsort((most - slots) / (slots + 1)):
+        extra = min(spare * demand[i] // total // int(widths[i]), int(most[i] - slots[i]))
         slots[i] += extra
-        spare, total = spare - extra * row_bytes, total - demand[i]
-    return slots
+        spare, total = spare - extra * int(widths[i]), total - demand[i]
+    return slots.tolist()

@@ -9,6 +9,7 @@ from app.embedding.reference import TorchBackend
 from app.embedding.snapshot import Snapshot
 from app.embedding.tier import Tier
 from app.storage.layout import UNTRAINED
+from app.storage.precision import narrow
 from app.storage.store import Store
 
 _FLUSH_BYTES = 16 * 2**20
@@ -49,7 +50,8 @@ class Cache:
         records = self._layout.blank(tables, ids)
         new = np.flatnonzero(~self.store.read(records))
         if not self.bank.frozen:
-            copy_rows(records["weights"], new, self._initializer.weights(tables[new], ids[new], self._layout.dim), None)
+            first = self._initializer.weights(tables[new], ids[new], self._layout.dim)
+            copy_rows(records["weights"], new, narrow(first, self._layout.dtype), None)
         slots = np.concatenate([empty, victims])
         self.tier.fill(slots, records)
         return slots, evicted

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.copying import copy_rows
-from app.embedding.optimizers import Update
-from app.embedding.reference import DeviceBags, TorchBackend
+from app.copying import AHEAD, copy_rows, expect
+from app.embedding.optimizers import Coefficients, Update, moments
+from app.embedding.reference import DeviceBags, TorchBackend, as_stored
+from app.embedding.rounding import GRIDS, round_array
 from app.jit import kernel
 from app.memory import lazy_zeros
 
@@ -42,14 +43,16 @@ class CpuBackend(TorchBackend):
         super().__init__(torch.device("cpu"))
         self._fbgemm = has_fbgemm()
 
-    def allocate(self, rows: int, width: int) -> Tensor:
-        return torch.from_numpy(lazy_zeros((rows, width), np.float32))
+    def allocate(self, rows: int, width: int, dtype: str = "float32") -> Tensor:
+        return torch.from_numpy(lazy_zeros((rows, width), F32 if dtype == "float32" else np.int16)).view(
+            getattr(torch, dtype)
+        )
 
     def read_rows(self, source: Tensor, slots: np.ndarray, values: np.ndarray) -> None:
-        copy_rows(values, None, source.numpy(), slots)
+        copy_rows(values, None, as_stored(source).numpy(), slots)
 
     def write_rows(self, target: Tensor, slots: np.ndarray, values: np.ndarray) -> None:
-        copy_rows(target.numpy(), slots, values, None)
+        copy_rows(as_stored(target).numpy(), slots, values, None)
 
     def pool(self, rows: Tensor, bags: DeviceBags) -> Tensor:
         if not self._fbgemm or not len(bags.indices):
@@ -77,15 +80,16 @@ class CpuBackend(TorchBackend):
         _accumulate(gradients.numpy(), bags.offsets.numpy(), bags.indices.numpy(), weights, pooled)
 
     def update(self, weights: Tensor, state: Tensor, slots: Tensor, gradients: Tensor, update: Update) -> None:
-        config = update.config
-        rows = weights.numpy(), slots.numpy(), gradients.numpy(), F32(update.scale), F32(config.lr)
-        if config.optimizer == "sgd":
-            _sgd(*rows)
-        elif config.optimizer == "rowwise_adagrad":
-            _rowwise_adagrad(*rows, state.numpy(), F32(config.eps))
-        else:
-            decays = np.array([config.beta1, 1 - config.beta1, config.beta2, 1 - config.beta2], F32)
-            _partial_rowwise_adam(*rows, state.numpy(), F32(config.eps), decays, np.array(update.corrections, F32))
+        seconds, _ = moments(update.config.optimizer, weights.shape[1])
+        by = Coefficients(*map(F32, update.coefficients))  # type: ignore[arg-type]
+        rule = state.numpy(), slots.numpy(), gradients.numpy(), F32(float(update.scale)), seconds, by
+        if update.noise is None:
+            _update(weights.numpy(), slots.numpy(), *rule)
+            return
+        rows = weights.index_select(0, slots).float()
+        _update(rows.numpy(), np.arange(len(rows)), *rule)
+        round_array(rows.numpy(), update.noise.numpy(), GRIDS[weights.dtype])
+        self.write_rows(weights, slots.numpy(), as_stored(rows.to(weights.dtype)).numpy())
 
 
 @kernel
@@ -109,43 +113,37 @@ def _mean_square(gradient: np.ndarray, scale: np.float32) -> np.float32:
 
 
 @kernel
-def _descend(row: np.ndarray, direction: np.ndarray, rate: np.float32) -> None:
-    for column in range(len(row)):
-        row[column] -= rate * direction[column]
-
-
-@kernel
-def _sgd(weights: np.ndarray, slots: np.ndarray, gradients: np.ndarray, scale: F32, lr: F32) -> None:
-    for i in range(len(slots)):
-        _descend(weights[slots[i]], gradients[i], lr * scale)
-
-
-@kernel
-def _rowwise_adagrad(
-    weights: np.ndarray, slots: np.ndarray, gradients: np.ndarray, scale: F32, lr: F32, state: np.ndarray, eps: F32
-) -> None:
-    for i in range(len(slots)):
-        state[slots[i], 0] += _mean_square(gradients[i], scale)
-        _descend(weights[slots[i]], gradients[i], lr * scale / (np.sqrt(state[slots[i], 0]) + eps))
-
-
-@kernel
-def _partial_rowwise_adam(
+def _update(
     weights: np.ndarray,
+    rows: np.ndarray,
+    state: np.ndarray,
     slots: np.ndarray,
     gradients: np.ndarray,
     scale: F32,
-    lr: F32,
-    state: np.ndarray,
-    eps: F32,
-    decays: np.ndarray,
-    corrections: np.ndarray,
+    seconds: int,
+    by: Coefficients,
 ) -> None:
-    keep_first, take_first, keep_second, take_second = decays
+    """Gradient `i` belongs to `weights[rows[i]]` and `state[slots[i]]`."""
+    dim, has_first = weights.shape[1], state.shape[1] > seconds
     for i in range(len(slots)):
-        gradient, first = gradients[i], state[slots[i], 1:]
-        second = keep_second * state[slots[i], 0] + take_second * _mean_square(gradient, scale)
-        state[slots[i], 0] = second
-        for column in range(len(first)):
-            first[column] = keep_first * first[column] + take_first * (scale * gradient[column])
-        _descend(weights[slots[i]], first, lr / corrections[0] / (np.sqrt(second / corrections[1]) + eps))
+        if i + AHEAD < len(slots):
+            expect(np.int64(weights.ctypes.data) + rows[i + AHEAD] * weights.strides[0], weights.strides[0])
+            expect(np.int64(state.ctypes.data) + slots[i + AHEAD] * state.strides[0], state.strides[0])
+        row, gradient, kept = weights[rows[i]], gradients[i], state[slots[i]]
+        direction, rate = gradient, by.rate * scale
+        if has_first:
+            direction, rate = kept[seconds:], F32(by.rate)
+            for column in range(dim):
+                direction[column] = by.keep_first * direction[column] + by.take_first * (scale * gradient[column])
+        if seconds > 1:
+            for column in range(dim):
+                square = (scale * gradient[column]) * (scale * gradient[column])
+                kept[column] = by.keep_second * kept[column] + by.take_second * square
+                divisor = np.sqrt(kept[column] / by.correction) + by.eps
+                row[column] = by.shrink * row[column] - rate * direction[column] / divisor
+            continue
+        if seconds:
+            kept[0] = by.keep_second * kept[0] + by.take_second * _mean_square(gradient, scale)
+            rate /= np.sqrt(kept[0] / by.correction) + by.eps
+        for column in range(dim):
+            row[column] = by.shrink * row[column] - rate * direction[column]

@@ -1,5 +1,6 @@
 """Finds the distinct rows that a step uses."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,20 @@ class Distinct:
         tables, ids, row_of_id = (np.empty(count, np.int32), np.empty(count, np.int64), np.empty(count, np.int64))
         rows = _deduplicate(bags.lengths, bags.values, table_of_feature, tables, ids, row_of_id)
         return Distinct(tables[:rows].copy(), ids[:rows].copy(), row_of_id)
+
+    def among(self, tables: Sequence[np.ndarray], ids: Sequence[np.ndarray], own: int) -> "Distinct":
+        """The same ids as rows of the union of several ranks' rows, of which these are number `own`."""
+        every = np.concatenate(ids)
+        union = Distinct.of(Jagged(np.ones((1, len(every)), np.int32), every, None), np.concatenate(tables))
+        return Distinct(union.tables, union.ids, union.row_of_id[sum(map(len, ids[:own])) + self.row_of_id])
+
+
+@dataclass(frozen=True)
+class Bags:
+    """A step's bags for one bank on one shard, and the rows that the step uses there."""
+
+    ids: Jagged
+    rows: Distinct
 
 
 @kernel

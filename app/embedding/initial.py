@@ -1,4 +1,4 @@
-"""A row's first value: a pure function of the seed, the table's name, the id and the column."""
+"""A row's random draws: pure functions of the seed, the table's name and the id."""
 
 import numpy as np
 
@@ -9,11 +9,19 @@ from app.jit import kernel
 
 class Initializer:
     def __init__(self, config: Config) -> None:
-        self._seeds = np.array([derive_seed(config.run.seed, "table", name) for name in config.tables], U64)
+        self._seeds, self._noise_seeds = (
+            np.array([derive_seed(config.run.seed, purpose, name) for name in config.tables], U64)
+            for purpose in ("table", "rounding")
+        )
         self._scale = config.embedding.init_scale
 
     def weights(self, tables: np.ndarray, ids: np.ndarray, dim: int) -> np.ndarray:
+        """The first values, in float32."""
         return _uniform(self._seeds[tables] ^ ids.view(U64), dim, self._scale)
+
+    def noise(self, tables: np.ndarray, ids: np.ndarray, step: int) -> np.ndarray:
+        """What each row's rounding in this step draws from."""
+        return _noise(self._noise_seeds[tables] ^ ids.view(U64), step)
 
 
 @kernel
@@ -25,3 +33,11 @@ def _uniform(keys: np.ndarray, dim: int, scale: float) -> np.ndarray:
             draw = np.int32(mix(stream + U64(column + 1) * GOLDEN) >> U64(40))  # 24 bits
             weights[row, column] = ((draw + 0.5) / 2**23 - 1) * scale
     return weights
+
+
+@kernel
+def _noise(keys: np.ndarray, step: int) -> np.ndarray:
+    noise = np.empty(len(keys), np.int64)
+    for row in range(len(keys)):
+        noise[row] = np.int64(mix(mix(keys[row]) + U64(step) * GOLDEN))
+    return noise

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.data.batch import Jagged, offsets_of
-from app.embedding.distinct import Distinct
+from app.data.batch import offsets_of
+from app.embedding.distinct import Bags
 from app.embedding.reference import DeviceBags, TorchBackend
 
 
@@ -15,16 +15,24 @@ class Lookup:
     """`source[slots[i]]` is the step's `i`-th distinct row."""
 
     def __init__(
-        self, backend: TorchBackend, bags: Jagged, distinct: Distinct, source: Tensor, slots: np.ndarray
+        self, backend: TorchBackend, bags: Bags, source: Tensor, slots: np.ndarray, noise: np.ndarray | None = None
     ) -> None:
         self.slots, self.device_slots = slots, backend.tensor(slots)
+        self.noise = None if noise is None else backend.tensor(noise)
         self._backend, self._source = backend, source
-        self._features = bags.lengths.shape[1]
-        self._host_offsets = offsets_of(bags.lengths)
+        self._features = bags.ids.lengths.shape[1]
+        self._host_offsets = offsets_of(bags.ids.lengths)
         self._offsets = backend.tensor(self._host_offsets)
-        self._weights = None if bags.weights is None else backend.tensor(bags.weights)
-        self._row_of_id = backend.tensor(distinct.row_of_id)
-        self._slot_of_id = backend.tensor(slots.take(distinct.row_of_id))
+        self._weights = None if bags.ids.weights is None else backend.tensor(bags.ids.weights)
+        self._row_of_id = self._index_of_id = backend.tensor(bags.rows.row_of_id)
+        if source.dtype == torch.float32:
+            self._index_of_id = backend.tensor(slots.take(bags.rows.row_of_id))
+
+    @cached_property
+    def _pooled_from(self) -> Tensor:
+        """16-bit rows are widened once a step, when its turn has come and they no longer change."""
+        rows = self._source
+        return rows if rows.dtype == torch.float32 else rows.index_select(0, self.device_slots).float()
 
     @cached_property
     def gradients(self) -> Tensor:
@@ -35,8 +43,8 @@ class Lookup:
         """The sums of these samples' bags: [samples, features, dim]."""
         shape = (stop - start, self._features, self._source.shape[1])
         if not len(self.slots):
-            return self._source.new_zeros(shape)
-        return self._backend.pool(self._source, self._bags(start, stop, self._slot_of_id)).view(shape)
+            return torch.zeros(shape, device=self._source.device)
+        return self._backend.pool(self._pooled_from, self._bags(start, stop, self._index_of_id)).view(shape)
 
     def accumulate(self, start: int, stop: int, pooled_gradients: Tensor) -> None:
         bags = self._bags(start, stop, self._row_of_id)

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.embedding.optimizers import Update
+from app.embedding.optimizers import Update, moments
+from app.embedding.rounding import GRIDS, round_tensor
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,11 @@ class DeviceBags:
     weights: Tensor | None  # float32 [ids]
 
 
+def as_stored(rows: Tensor) -> Tensor:
+    """16-bit weights as their bits, which NumPy can hold."""
+    return rows if rows.dtype == torch.float32 else rows.view(torch.int16)
+
+
 class TorchBackend:
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -25,14 +31,14 @@ class TorchBackend:
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
-    def allocate(self, rows: int, width: int) -> Tensor:
-        return torch.empty(rows, width, device=self.device)
+    def allocate(self, rows: int, width: int, dtype: str = "float32") -> Tensor:
+        return torch.empty(rows, width, dtype=getattr(torch, dtype), device=self.device)
 
     def read_rows(self, source: Tensor, slots: np.ndarray, values: np.ndarray) -> None:
-        values[:] = source[self.tensor(slots)].cpu().numpy()
+        values[:] = as_stored(source)[self.tensor(slots)].cpu().numpy()
 
     def write_rows(self, target: Tensor, slots: np.ndarray, values: np.ndarray) -> None:
-        target[self.tensor(slots)] = self.tensor(np.ascontiguousarray(values))
+        as_stored(target)[self.tensor(slots)] = self.tensor(np.ascontiguousarray(values))
 
     def pool(self, rows: Tensor, bags: DeviceBags) -> Tensor:
         """Each bag's weighted sum: [bags, dim]."""
@@ -53,17 +59,16 @@ class TorchBackend:
 
     def update(self, weights: Tensor, state: Tensor, slots: Tensor, gradients: Tensor, update: Update) -> None:
         """Applies `gradients[i]` to the row in `slots[i]`. The slots are distinct."""
-        config, direction = update.config, gradients * update.scale
-        if config.optimizer != "sgd":
-            moments, square = state[slots], direction.square().mean(dim=1, keepdim=True)
-            if config.optimizer == "rowwise_adagrad":
-                moments += square
-                direction = direction / (moments.sqrt() + config.eps)
-            else:
-                second, first = moments[:, :1], moments[:, 1:]
-                second.mul_(config.beta2).add_(square, alpha=1 - config.beta2)
-                first.mul_(config.beta1).add_(direction, alpha=1 - config.beta1)
-                first_correction, second_correction = update.corrections
-                direction = first / first_correction / ((second / second_correction).sqrt() + config.eps)
-            state[slots] = moments
-        weights[slots] -= config.lr * direction
+        seconds, firsts = moments(update.config.optimizer, weights.shape[1])
+        by, direction, kept = update.coefficients, gradients * update.scale, state[slots]
+        second, first, square = kept[:, :seconds], kept[:, seconds:], direction.square()
+        if firsts:
+            direction = first.mul_(by.keep_first).add_(direction, alpha=by.take_first)
+        if seconds:
+            square = square.mean(dim=1, keepdim=True) if seconds == 1 else square
+            second.mul_(by.keep_second).add_(square, alpha=by.take_second)
+            direction = direction / ((second / by.correction).sqrt() + by.eps)
+        rows = by.shrink * weights[slots].float() - by.rate * direction
+        if update.noise is not None:
+            rows = round_tensor(rows, update.noise, GRIDS[weights.dtype]).to(weights.dtype)
+        weights[slots], state[slots] = rows, kept

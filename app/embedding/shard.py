@@ -11,11 +11,10 @@ import torch
 
 from app.background import ClosedError
 from app.config import Config
-from app.data.batch import Jagged
-from app.embedding.banks import Bank, divide_cache
+from app.embedding.banks import Bank, Reuse, divide_cache
 from app.embedding.cache import Cache
 from app.embedding.cpu import CpuBackend
-from app.embedding.distinct import Distinct
+from app.embedding.distinct import Bags, Distinct
 from app.embedding.initial import Initializer
 from app.embedding.lookup import Lookup
 from app.embedding.optimizers import Update
@@ -24,6 +23,7 @@ from app.embedding.snapshot import Snapshot
 from app.errors import InputError
 from app.sizes import format_size
 from app.storage.disk import Disk
+from app.storage.precision import widen
 from app.storage.store import Store
 
 COUNTERS = ("rows", "lookups", "cache_hits", "cache_misses", "evictions", "ssd_read_bytes", "ssd_write_bytes")
@@ -40,12 +40,22 @@ class Prefetched:
 
 
 class Shard:
-    """`prefetch` runs on one thread, ahead of `update` on another."""
+    """`prefetch` runs on one thread, ahead of `update` on another.
+
+    Of the shards that hold copies of a replicated table, the `first` alone saves and counts its rows.
+    """
 
     def __init__(
-        self, config: Config, banks: Sequence[Bank], folder: Path, cache_size: int, device: torch.device
+        self,
+        config: Config,
+        banks: Sequence[Bank],
+        reuse: Reuse,
+        folder: Path,
+        cache_size: int,
+        device: torch.device,
+        first: bool,
     ) -> None:
-        self._config, self._cache_size = config, cache_size
+        self._config, self._cache_size, self._reuse = config, cache_size, reuse
         self._backend = CpuBackend() if device.type == "cpu" else TorchBackend(device)
         self._disk, self.initializer = Disk(folder), Initializer(config)
         self.caches = [
@@ -53,24 +63,29 @@ class Shard:
             for i, bank in enumerate(banks)
         ]
         self._tables = [bank.tables for bank in banks]
+        self.own_caches = [
+            cache for cache in self.caches if cache.bank.features and (first or not cache.bank.replicated)
+        ]
+        self._own_tables = np.isin(np.arange(len(config.tables)), [t for c in self.own_caches for t in c.bank.tables])
         self._counts = {name: np.zeros(len(config.tables), np.int64) for name in COUNTERS}
         self._in_flight: deque[Prefetched] = deque()
         self._cancelled = False
         # Held while rows move. Prefetch lets go of it when it waits for a step, so that a snapshot can be taken.
         self._moving = threading.Lock()
 
-    def prefetch(self, step: int, bags: Sequence[Jagged]) -> Prefetched:
+    def prefetch(self, step: int, bags: Sequence[Bags]) -> Prefetched:
         """Pins the step's rows in the cache. Where they do not fit yet, waits for earlier steps to be trained."""
-        distinct = list(map(Distinct.of, bags, self._tables))
         with self._moving:
-            self._make_room(step, [len(rows) for rows in distinct])
+            self._make_room(step, [len(part.rows) for part in bags])
         names = ("lookups", "cache_hits", "cache_misses", "evictions")
         prefetched = Prefetched(step, [], {name: np.zeros_like(self._counts[name]) for name in names})
-        for cache, tables, bank_bags, rows in zip(self.caches, self._tables, bags, distinct, strict=True):
-            np.add.at(prefetched.counts["lookups"], tables, bank_bags.lengths.sum(axis=0))
+        for cache, tables, part in zip(self.caches, self._tables, bags, strict=True):
+            np.add.at(prefetched.counts["lookups"], tables, part.ids.lengths.sum(axis=0))
             with self._moving:
-                slots = self._pin(cache, rows, prefetched.counts)
-            prefetched.lookups.append(Lookup(self._backend, bank_bags, rows, cache.tier.weights, slots))
+                slots = self._pin(cache, part.rows, prefetched.counts)
+            exact = cache.bank.layout.dtype == "float32"
+            noise = None if exact else self.initializer.noise(part.rows.tables, part.rows.ids, step)
+            prefetched.lookups.append(Lookup(self._backend, part, cache.tier.weights, slots, noise))
         self._in_flight.append(prefetched)
         return prefetched
 
@@ -114,18 +129,20 @@ class Shard:
         for cache in self.caches:
             cache.empty()
         try:
-            for cache, capacity in zip(self.caches, divide_cache(self._cache_size, banks, needed), strict=True):
+            for cache, capacity in zip(
+                self.caches, divide_cache(self._cache_size, banks, needed, self._reuse), strict=True
+            ):
                 cache.resize(capacity)
         except (OSError, torch.OutOfMemoryError):
             raise InputError(
                 f"A cache of {format_size(self._cache_size)} does not fit in memory. Lower storage.cache_size."
             ) from None
 
-    def update(self, prefetched: Prefetched, scale: float = 1.0) -> None:
+    def update(self, prefetched: Prefetched, scale: float, lr_factor: float) -> None:
         """Applies the gradients that the step's lookups have accumulated, and frees its rows for eviction."""
-        update = Update(self._config.embedding, prefetched.step, scale)
         for cache, lookup in zip(self.caches, prefetched.lookups, strict=True):
             if not cache.bank.frozen:
+                update = Update(cache.bank.embedding, prefetched.step, scale, lr_factor, lookup.noise)
                 cache.tier.before_change(lookup.slots)
                 self._backend.update(
                     cache.tier.weights, cache.tier.state, lookup.device_slots, lookup.gradients, update
@@ -138,16 +155,14 @@ class Shard:
     def snapshot(self, since: int) -> list[Snapshot]:
         """The rows trained after `since`. Call it between steps: prefetch moves rows, but changes none."""
         with self._moving:
-            return [cache.snapshot(since) for cache in self.caches if cache.bank.features]
+            return [cache.snapshot(since) for cache in self.own_caches]
 
-    def look_up(self, bags: Sequence[Jagged]) -> list[Lookup]:
+    def look_up(self, bags: Sequence[Bags]) -> list[Lookup]:
         """Copies of the rows, for scoring: nothing in the shard changes, and unknown ids give zeros."""
         lookups = []
-        for cache, tables, bank_bags in zip(self.caches, self._tables, bags, strict=True):
-            rows = Distinct.of(bank_bags, tables)
-            weights = cache.peek(rows.tables, rows.ids)["weights"]
-            source = self._backend.tensor(np.ascontiguousarray(weights))
-            lookups.append(Lookup(self._backend, bank_bags, rows, source, np.arange(len(rows))))
+        for cache, part in zip(self.caches, bags, strict=True):
+            weights = widen(cache.peek(part.rows.tables, part.rows.ids)["weights"], cache.bank.layout.dtype)
+            lookups.append(Lookup(self._backend, part, self._backend.tensor(weights), np.arange(len(weights))))
         return lookups
 
     def count_rows(self, tables: np.ndarray) -> None:
@@ -156,7 +171,7 @@ class Shard:
 
     def counters(self) -> np.ndarray:
         """Totals so far: [COUNTERS, tables]."""
-        counts = dict(self._counts)
+        counts = {name: x if name == "lookups" else x * self._own_tables for name, x in self._counts.items()}
         for cache in self.caches:
             counts["ssd_read_bytes"] = counts["ssd_read_bytes"] + cache.store.read_bytes
             counts["ssd_write_bytes"] = counts["ssd_write_bytes"] + cache.store.write_bytes

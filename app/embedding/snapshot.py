@@ -9,6 +9,7 @@ import numpy as np
 
 from app.embedding.tier import Tier
 from app.storage.disk import disk_errors
+from app.storage.frozen import FrozenStore
 from app.storage.segment import checksums
 from app.storage.store import Store
 
@@ -68,7 +69,7 @@ class Snapshot:
             slots = np.flatnonzero(changed)
             captures.append(_Capture(tier, slots, store.folder))
             tables, ids = np.append(tables, tier.slots.tables[slots]), np.append(ids, tier.slots.ids[slots])
-        self._parts = (*captures, store.freeze(since, tables, ids))
+        self._parts: list[_Capture | FrozenStore] = [*captures, store.freeze(since, tables, ids)]
 
     def records(self) -> Iterator[np.ndarray]:
         """The rows trained after `since`, once each, as whole records with checksums."""

@@ -16,7 +16,7 @@ class Tier:
     def __init__(self, layout: RowLayout, backend: TorchBackend, capacity: int) -> None:
         self.layout, self._backend = layout, backend
         self.slots = Slots(capacity)
-        self.weights = backend.allocate(capacity, layout.dim)
+        self.weights = backend.allocate(capacity, layout.dim, layout.dtype)
         self.state = backend.allocate(capacity, layout.state)
         self.steps = lazy_zeros((capacity,), np.int32)
         self.dirty = lazy_zeros((capacity,), np.bool_)

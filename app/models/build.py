@@ -12,28 +12,35 @@ from torch import nn
 from app.config import Config
 from app.errors import InputError
 from app.hashing import derive_seed
+from app.models.dcn_v2 import DCNv2
+from app.models.deepfm import DeepFM
 from app.models.dlrm import DLRM
 
-_BUILT_IN = {"dlrm": DLRM}
+_BUILT_IN: dict[str, type[nn.Module]] = {"dlrm": DLRM, "dcn_v2": DCNv2, "deepfm": DeepFM}
 _TRIAL_SAMPLES = 3
 
 
 def build_model(config: Config) -> nn.Module:
     """On the CPU, so that the first weights are the same for every device."""
-    name, dense_dim = config.model.name, len(config.data.dense)
+    name, dense_dim, labels = config.model.name, len(config.data.dense), len(config.data.labels)
     feature_dims = {feature.key: feature.table.dim for feature in config.features}
     model_class = _BUILT_IN.get(name) or _import_model(name)
+    outputs = {"labels": labels} if name in _BUILT_IN else {}
     _check_options(name, model_class, config)
     torch.default_generator.manual_seed(derive_seed(config.run.seed, "model"))
     with _blaming(name, "could not be built from model.options"):
-        model = model_class(dense_dim, feature_dims, **config.model.options)
+        model = model_class(dense_dim, feature_dims, **config.model.options, **outputs)
     # The trial also gives lazy modules their shapes.
     pooled = {key: torch.zeros(_TRIAL_SAMPLES, dim) for key, dim in feature_dims.items()}
     with _blaming(name, "failed on a trial batch"), torch.no_grad():
         logits = model.eval()(torch.zeros(_TRIAL_SAMPLES, dense_dim), pooled)
-    if not isinstance(logits, torch.Tensor) or logits.shape not in ((_TRIAL_SAMPLES,), (_TRIAL_SAMPLES, 1)):
+    shapes = [(_TRIAL_SAMPLES, labels), *([(_TRIAL_SAMPLES,)] if labels == 1 else [])]
+    if not isinstance(logits, torch.Tensor) or logits.shape not in shapes:
         got = list(logits.shape) if isinstance(logits, torch.Tensor) else type(logits).__name__
-        raise InputError(f"The model {name} returned {got} for {_TRIAL_SAMPLES} samples. Return one logit for each.")
+        raise InputError(
+            f"The model {name} returned {got} for {_TRIAL_SAMPLES} samples. "
+            f"Return one logit for each sample and label: {list(shapes[-1])}."
+        )
     if any(parameter.dtype != torch.float32 for parameter in model.parameters()):
         raise InputError(f"The model {name} has parameters that are not float32. Convert them with .float().")
     if not all(isinstance(value, torch.Tensor) for value in model.state_dict().values()):
@@ -54,6 +61,8 @@ def _import_model(name: str) -> type[nn.Module]:
 
 def _check_options(name: str, model_class: type[nn.Module], config: Config) -> None:
     signature = inspect.signature(model_class)
+    if name in _BUILT_IN:  # `data.label` decides their last argument.
+        signature = signature.replace(parameters=list(signature.parameters.values())[:-1])
     try:
         signature.bind(0, {}, **config.model.options)
     except TypeError as error:

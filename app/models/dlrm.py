@@ -1,19 +1,11 @@
 """DLRM: an MLP over the dense columns, dot products between all vectors, and an MLP on top."""
 
-import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-
-def _mlp(inputs: int, hidden: Sequence[int]) -> nn.Sequential:
-    pairs = itertools.pairwise([inputs, *hidden])
-    return nn.Sequential(*(layer for pair in pairs for layer in (nn.Linear(*pair), nn.ReLU(inplace=True))))
-
-
-def _projection(inputs: int, outputs: int) -> nn.Module:
-    return nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs, bias=False)
+from app.models.layers import mlp, projections
 
 
 class DLRM(nn.Module):
@@ -31,20 +23,19 @@ class DLRM(nn.Module):
         feature_dims: dict[str, int],
         bottom: Sequence[int] = (256, 64),
         top: Sequence[int] = (512, 256),
+        *,
+        labels: int = 1,
     ) -> None:
         super().__init__()
-        for name, sizes in (("bottom", bottom), ("top", top)):
-            if not isinstance(sizes, list | tuple) or not all(type(size) is int and size > 0 for size in sizes):
-                raise ValueError(f"{name} is {sizes!r}. It must be a list of layer sizes, such as [256, 64]")
         self.features, width = list(feature_dims), max(feature_dims.values())
-        self.bottom = _mlp(dense_dim, bottom) if dense_dim else None
+        self.bottom = mlp("bottom", dense_dim, bottom) if dense_dim else None
         direct = [dense_dim, *bottom][-1] if dense_dim else sum(feature_dims.values())
         dims = [*feature_dims.values(), *([direct] if dense_dim else [])]
-        self.projections = nn.ModuleList(_projection(dim, width) for dim in dims)
+        self.projections = projections(dims, width)
         first, second = torch.triu_indices(len(dims), len(dims), offset=1)
         self.register_buffer("pairs", first * len(dims) + second, persistent=False)
-        self.top = _mlp(direct + len(first), top)
-        self.output = nn.Linear([direct + len(first), *top][-1], 1)
+        self.top = mlp("top", direct + len(first), top)
+        self.output = nn.Linear([direct + len(first), *top][-1], labels)
 
     def forward(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
         vectors = [pooled[feature] for feature in self.features]

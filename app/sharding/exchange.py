@@ -1,69 +1,77 @@
 """The output dist: pooled vectors go from shards to the ranks that own the samples, and gradients go back.
 
-One all-to-all carries every table. A table-wise feature arrives from one shard. A row-wise feature
-arrives as a partial sum from each, and adding those up completes its reduce-scatter.
+One all-to-all carries every table. A table-wise feature arrives from one shard. A row-wise feature arrives as a partial
+sum from each, and adding those up completes its reduce-scatter. A table-row-wise feature is first added up within its
+host, and arrives from one shard there. A replicated feature does not travel.
 """
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from app.collectives import Channel
+from app.sharding.host_relay import HostRelay
 from app.sharding.plan import Plan
 
 
 class Exchange:
-    """Tensors are [samples, features, dim], one for each bank."""
+    """Tensors are [samples, features, dim], one for each bank. `sizes` has each rank's samples in the round."""
 
     def __init__(self, plan: Plan, channel: Channel, device: torch.device) -> None:
-        self._channel = channel
-        self._shapes = [(len(bank.features), bank.layout.dim) for bank in plan.banks]
-        # For each shard and bank, which of the bank's features the shard serves.
-        self._served = [
-            [
-                torch.tensor([plan.holds(shard, table) for table in bank.tables]).nonzero()[:, 0].to(device)
-                for bank in plan.banks
-            ]
-            for shard in range(plan.ranks)
-        ]
-        self._columns = [
-            [len(features) * dim for features, (_, dim) in zip(served, self._shapes, strict=True)]
-            for served in self._served
-        ]
+        self._channel, rank = channel, channel.rank
+        self._travelling = [i for i, bank in enumerate(plan.banks) if not bank.replicated and channel.size > 1]
+        banks = [plan.banks[i] for i in self._travelling]
+        self._shapes = [(len(bank.features), bank.layout.dim) for bank in banks]
+        self._relay = relay = HostRelay(plan, banks, channel, device)
+
+        def features(shard: int, chosen: bool) -> list[Tensor]:
+            held = ([plan.holds(shard, t) and (chosen or not relay.tables[t]) for t in bank.tables] for bank in banks)
+            return [torch.from_numpy(np.flatnonzero(mask)).to(device) for mask in held]
+
+        self._served = features(rank, chosen=True)
+        self._arriving = [features(shard, relay.chosen(shard, rank)) for shard in range(plan.ranks)]
 
     def forward(self, partial: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-        """From this shard's sums for a round, whose ranks have `sizes` samples, to this rank's whole sums."""
-        if self._channel.size == 1:
+        """From this shard's sums for a round to this rank's whole sums."""
+        if not self._travelling:
             return list(partial)
         samples = sizes[self._channel.rank]
-        outgoing = _side_by_side(partial).split(list(sizes))
-        received = self._channel.swap(outgoing, [samples * sum(columns) for columns in self._columns])
+        outgoing = self._relay.forward(_side_by_side([partial[i] for i in self._travelling]).split(list(sizes)))
+        received = self._channel.swap(outgoing, [samples * sum(self._columns(part)) for part in self._arriving])
         pooled = [partial[0].new_zeros(samples, *shape) for shape in self._shapes]
-        for shard, message in enumerate(received):
-            parts = self._by_bank(message, samples, shard)
-            for total, features, part in zip(pooled, self._served[shard], parts, strict=True):
+        for message, arriving in zip(received, self._arriving, strict=True):
+            for total, features, part in zip(pooled, arriving, self._by_bank(message, samples, arriving), strict=True):
                 total.index_add_(1, features, part)
-        return pooled
+        return self._among(partial, pooled)
 
     def backward(self, gradients: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
         """From the gradients of this rank's whole sums to those of this shard's sums for the round."""
-        if self._channel.size == 1:
+        if not self._travelling:
             return list(gradients)
         outgoing = [
-            _side_by_side([bank.index_select(1, features) for bank, features in zip(gradients, served, strict=True)])
-            for served in self._served
+            _side_by_side([gradients[i].index_select(1, part) for i, part in zip(self._travelling, parts, strict=True)])
+            for parts in self._arriving
         ]
-        rank = self._channel.rank
-        received = self._channel.swap(outgoing, [size * sum(self._columns[rank]) for size in sizes])
-        return self._by_bank(torch.cat(received), sum(sizes), rank)
+        shapes = list(zip(sizes, self._relay.columns_for, strict=True))
+        received = self._channel.swap(outgoing, [rows * columns for rows, columns in shapes])
+        whole = self._relay.backward([part.view(shape) for part, shape in zip(received, shapes, strict=True)])
+        return self._among(gradients, self._by_bank(whole, sum(sizes), self._served))
 
-    def _by_bank(self, message: Tensor, samples: int, shard: int) -> list[Tensor]:
-        parts = message.view(samples, sum(self._columns[shard])).split(self._columns[shard], dim=1)
+    def _columns(self, features: Sequence[Tensor]) -> list[int]:
+        return [len(part) * dim for part, (_, dim) in zip(features, self._shapes, strict=True)]
+
+    def _by_bank(self, message: Tensor, samples: int, features: Sequence[Tensor]) -> list[Tensor]:
+        columns = self._columns(features)
+        parts = message.view(samples, sum(columns)).split(columns, dim=1)
         return [
-            part.view(samples, len(features), dim)
-            for part, features, (_, dim) in zip(parts, self._served[shard], self._shapes, strict=True)
+            part.view(samples, len(own), dim) for part, own, (_, dim) in zip(parts, features, self._shapes, strict=True)
         ]
+
+    def _among(self, every_bank: Sequence[Tensor], travelled: Sequence[Tensor]) -> list[Tensor]:
+        arrived = dict(zip(self._travelling, travelled, strict=True))
+        return [arrived.get(i, stayed) for i, stayed in enumerate(every_bank)]
 
 
 def _side_by_side(banks: Sequence[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Decides which shard owns each row."""
+"""Which ranks hold each row."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,8 +11,6 @@ from app.hashing import U64, mix
 from app.jit import kernel
 
 PARTITIONS = 1024
-EVERY_SHARD = -1
-_BAG_COST = 8  # Sending a pooled vector and its gradient costs about as much as looking up this many ids.
 
 
 @kernel
@@ -34,28 +32,62 @@ def partitions_of(ids: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class Topology:
+    hosts: tuple[str, ...]
+    """Each rank's host."""
+    shard_actors: int = 0
+    """How many of the last ranks hold rows and no samples. If none, every rank has both."""
+
+    @property
+    def trainers(self) -> range:
+        return range(len(self.hosts) - self.shard_actors)
+
+    @property
+    def shards(self) -> range:
+        return range(len(self.trainers) if self.shard_actors else 0, len(self.hosts))
+
+    @property
+    def shards_by_host(self) -> list[tuple[int, ...]]:
+        groups: dict[str, list[int]] = {}
+        for rank in self.shards:
+            groups.setdefault(self.hosts[rank], []).append(rank)
+        return list(map(tuple, groups.values()))
+
+
+@dataclass(frozen=True)
+class Place:
+    """A replicated table is whole on each of its ranks. Any other's partitions lie on them in even ranges."""
+
+    sharding: str
+    ranks: tuple[int, ...]
+
+    @property
+    def replicated(self) -> bool:
+        return self.sharding == "replicated"
+
+    def owners(self, asker: int) -> np.ndarray:
+        """The rank that serves each partition to the rank that asks."""
+        ranks = (asker,) if self.replicated and asker in self.ranks else self.ranks
+        return np.array(ranks, np.int32)[np.arange(PARTITIONS) * len(ranks) // PARTITIONS]
+
+
+@dataclass(frozen=True)
 class Plan:
     config: Config
-    shards: range
-    """The ranks that hold rows."""
-    homes: list[int]
-    """For each table, its rank if it is table-wise, or EVERY_SHARD if it is row-wise."""
+    topology: Topology
+    places: list[Place]
+    """One for each table."""
 
     @property
     def ranks(self) -> int:
-        return self.shards.stop
+        return len(self.topology.hosts)
 
     @cached_property
     def banks(self) -> list[Bank]:
-        return banks_of(self.config)
-
-    @cached_property
-    def row_wise_owners(self) -> np.ndarray:
-        """The rank of each partition. A shard owns a contiguous range of them."""
-        return self.shards.start + np.arange(PARTITIONS) * len(self.shards) // PARTITIONS
+        return banks_of(self.config, {table for table, place in enumerate(self.places) if place.replicated})
 
     def holds(self, rank: int, table: int) -> bool:
-        return rank in self.shards and self.homes[table] in (rank, EVERY_SHARD)
+        return rank in self.places[table].ranks
 
     def banks_on(self, rank: int) -> list[Bank]:
         """Every bank, cut down to the features that this rank serves, which may be none."""
@@ -64,28 +96,10 @@ class Plan:
             for bank in self.banks
         ]
 
-    def partition_owners(self, tables: np.ndarray | int, partitions: np.ndarray) -> np.ndarray:
-        homes = np.array(self.homes)[tables]
-        return np.where(homes == EVERY_SHARD, self.row_wise_owners[partitions], homes)
+    def owners(self, asker: int) -> np.ndarray:
+        """[tables, partitions]."""
+        return np.stack([place.owners(asker) for place in self.places])
 
-    def owners(self, table: int, ids: np.ndarray) -> np.ndarray:
-        return self.partition_owners(table, partitions_of(ids))
-
-
-def make_plan(config: Config, shards: range, ids_per_sample: list[float]) -> Plan:
-    """`auto` splits a table that would overload one shard, and gives each other to the least busy shard.
-
-    `ids_per_sample` has the mean bag length of each of the config's features.
-    """
-    tables = list(config.tables.values())
-    work, size = np.zeros(len(tables)), np.zeros(len(tables))
-    for feature, ids in zip(config.features, ids_per_sample, strict=True):
-        work[feature.table_number] += (ids + _BAG_COST) * feature.table.dim
-        size[feature.table_number] = (feature.table.rows or 0) * feature.table.dim
-    homes, load = [EVERY_SHARD] * len(tables), np.zeros(len(shards))
-    for number in np.argsort(-work, kind="stable"):
-        too_much = work[number] > work.sum() / len(shards) or size[number] > size.sum() / len(shards)
-        if tables[number].sharding == "table_wise" or (tables[number].sharding == "auto" and not too_much):
-            homes[number] = shards[load.argmin()]
-            load[load.argmin()] += work[number]
-    return Plan(config, shards, homes)
+    def shares(self, rank: int) -> np.ndarray:
+        """How much of each table this rank holds."""
+        return np.array([(rank in p.ranks) / (1 if p.replicated else len(p.ranks)) for p in self.places])

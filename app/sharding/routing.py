@@ -1,62 +1,70 @@
 """The input dist: sends each id of a step to the shard that owns its row."""
 
+import itertools
+from collections.abc import Sequence
+
 import numpy as np
 
 from app.collectives import Channel
 from app.data.batch import Jagged, offsets_of
 from app.data.order import Cut
+from app.embedding.distinct import Bags, Distinct
 from app.jit import kernel
-from app.sharding.plan import EVERY_SHARD, Plan, partition_of
+from app.sharding.plan import Plan, partition_of
 
 
 class Router:
     """A destination is one bank on one shard, numbered `shard * banks + bank`."""
 
     def __init__(self, plan: Plan, channel: Channel) -> None:
-        self._channel, self._banks = channel, len(plan.banks)
+        self._channel, self._trainers = channel, plan.topology.trainers
+        self._banks = plan.banks_on(channel.rank)
+        self._tables = [bank.tables for bank in self._banks]
         features = plan.config.features
         number_of = {feature.key: number for number, feature in enumerate(features)}
-        self._homes = np.array([plan.homes[feature.table_number] for feature in features])
-        self._owners = plan.row_wise_owners
+        self._table_of = np.array([feature.table_number for feature in features])
+        self._owners = plan.owners(channel.rank)
         self._bank_of = np.zeros(len(features), np.int64)
         self._column_on = np.zeros((len(features), plan.ranks), np.int64)
         widths = []
         for shard in range(plan.ranks):
             for bank_number, bank in enumerate(plan.banks_on(shard)):
-                served = [number_of[feature.key] for feature in bank.features]
+                stays_home = bank.replicated and shard != channel.rank
+                served = [] if stays_home else [number_of[feature.key] for feature in bank.features]
                 self._bank_of[served], self._column_on[served, shard] = bank_number, np.arange(len(served))
                 widths.append(len(served))
         self._widths = np.array(widths)
 
-    def route(self, ids: Jagged, cut: Cut) -> list[Jagged]:
-        """Takes this rank's samples. Returns, for each bank, its shard's part of all samples, in step order."""
-        if len(self._widths) == 1:
-            return [ids]
-        parts, banks = self._split(ids), self._banks
-        outgoing = [
-            [array for part in parts[shard * banks : (shard + 1) * banks] for array in part.arrays()]
-            for shard in range(self._channel.size)
-        ]
-        received = self._channel.swap_arrays(outgoing)
-        arrays_per_part, result = len(ids.arrays()), []
+    def route(self, ids: Jagged, cut: Cut) -> list[Bags]:
+        """Takes this rank's samples. Returns, for each bank, its shard's part of all samples, in step order.
+
+        A replicated bank keeps this rank's bags. Ranks swap its distinct rows instead, since each updates them all.
+        """
+        parts, banks, rank = [ids] if len(self._widths) == 1 else self._split(ids), len(self._banks), self._channel.rank
+        own = parts[rank * banks : (rank + 1) * banks]
+        copied = {i: Distinct.of(own[i], self._tables[i]) for i, bank in enumerate(self._banks) if bank.replicated}
+
+        def message(shard: int, bank: int) -> list[np.ndarray]:
+            if bank not in copied:
+                return parts[shard * banks + bank].arrays()
+            return [keys if shard in self._trainers else keys[:0] for keys in (copied[bank].tables, copied[bank].ids)]
+
+        outgoing = [[x for bank in range(banks) for x in message(shard, bank)] for shard in range(self._channel.size)]
+        received, result = list(map(iter, self._channel.swap_arrays(outgoing))), []
         for bank in range(banks):
-            width, first = self._widths[self._channel.rank * banks + bank], bank * arrays_per_part
-            shares = [
-                Jagged.from_arrays(arrays[first : first + arrays_per_part], samples, width)
-                for arrays, samples in zip(received, cut.sizes.sum(axis=0), strict=True)
-            ]
-            micro_batches = [
-                share.slice(*cut.round_in_share(round_, rank))
-                for round_ in range(cut.rounds)
-                for rank, share in enumerate(shares)
-            ]
-            result.append(Jagged.concat(micro_batches))
+            arrays = [list(itertools.islice(inbox, len(message(rank, bank)))) for inbox in received]
+            if bank in copied:
+                tables, row_ids = zip(*arrays, strict=True)
+                result.append(Bags(own[bank], copied[bank].among(tables, row_ids, rank)))
+            else:
+                bags = _in_step_order(arrays, len(self._tables[bank]), cut)
+                result.append(Bags(bags, Distinct.of(bags, self._tables[bank])))
         return result
 
     def _split(self, ids: Jagged) -> list[Jagged]:
         bag_starts = offsets_of(self._widths * len(ids))
         lengths, counts = np.zeros(bag_starts[-1], np.int32), np.zeros(len(self._widths), np.int64)
-        tables = self._homes, self._owners, self._bank_of, self._column_on, self._widths
+        tables = self._table_of, self._owners, self._bank_of, self._column_on, self._widths
         destinations = _address(ids.lengths, ids.values, *tables, bag_starts, lengths, counts)
         id_starts = offsets_of(counts)
         values = _scatter(ids.values, destinations, id_starts.copy())
@@ -69,12 +77,22 @@ class Router:
         return parts
 
 
+def _in_step_order(arrays: Sequence[Sequence[np.ndarray]], features: int, cut: Cut) -> Jagged:
+    shares = [
+        Jagged.from_arrays(part, size, features) for part, size in zip(arrays, cut.sizes.sum(axis=0), strict=True)
+    ]
+    if len(shares) == 1 or cut.rounds == 1:
+        return Jagged.concat(shares)
+    rounds = itertools.product(range(cut.rounds), enumerate(shares))
+    return Jagged.concat([share.slice(*cut.round_in_share(round_, rank)) for round_, (rank, share) in rounds])
+
+
 @kernel
 def _address(
     lengths: np.ndarray,
     values: np.ndarray,
-    homes: np.ndarray,
-    row_wise_owners: np.ndarray,
+    table_of: np.ndarray,
+    owners: np.ndarray,
     bank_of: np.ndarray,
     column_on: np.ndarray,
     widths: np.ndarray,
@@ -89,9 +107,10 @@ def _address(
     for sample in range(lengths.shape[0]):
         for feature in range(lengths.shape[1]):
             at, stop = start, start + lengths[sample, feature]
+            table = table_of[feature]
+            split = owners[table, 0] != owners[table, -1]
             while at < stop:
-                split = homes[feature] == EVERY_SHARD
-                shard = row_wise_owners[partition_of(values[at])] if split else homes[feature]
+                shard = owners[table, partition_of(values[at]) if split else 0]
                 run = 1 if split else stop - at
                 to = shard * banks + bank_of[feature]
                 for i in range(at, at + run):

@@ -13,14 +13,17 @@ from app.storage.segment import checksums
 
 # Compaction starts at 1.75 times the live records. It briefly holds a copy of one segment, and a
 # segment is a sixteenth of the live records, so the disk stays under twice their size.
-_MAX_RECORDS_PER_ROW = 1.75
+MAX_RECORDS_PER_ROW = 1.75
+MIN_SEGMENT_BYTES = 2**20
 _SEGMENT_SHARE = 16
 
 
 class Store:
     """Not thread-safe. Rows come and go as whole records. Tables are numbered from 0 to `tables - 1`."""
 
-    def __init__(self, disk: Disk, name: str, layout: RowLayout, tables: int, min_segment_bytes: int = 2**20) -> None:
+    def __init__(
+        self, disk: Disk, name: str, layout: RowLayout, tables: int, min_segment_bytes: int = MIN_SEGMENT_BYTES
+    ) -> None:
         self.folder, self._layout, self._record = disk.folder, layout, layout.record
         self._resident = ResidentState(layout.state) if layout.whole != layout.record else None
         self._log = Log(disk, name, self._record)
@@ -44,7 +47,7 @@ class Store:
                 records = bytes_of(records)[:, : self._record.itemsize].flatten().view(self._record)
             records["checksum"] = checksums(records)
             self._append(records)
-            while self._log.records > _MAX_RECORDS_PER_ROW * len(self) + self._min_segment:
+            while self._log.records > MAX_RECORDS_PER_ROW * len(self) + self._min_segment:
                 self._compact(min(self._log.segments, key=self._live_share))
 
     def read(self, whole: np.ndarray) -> np.ndarray:

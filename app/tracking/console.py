@@ -2,13 +2,14 @@
 
 import math
 import time
+from typing import Any
 
 from rich import progress
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from app.sizes import format_size
+from app.text_tables import make_table, percent
 from app.tracking.events import Evaluating, Event, Preloading, Progress, Saved, Started, Summary, hit_rate
 
 _LINE_SECONDS = 10
@@ -75,18 +76,21 @@ class ConsoleSink:
             self.say(f"{phase} {done:,}/{total:,}" + (f": {detail}" if detail else ""))
 
     def _summarise(self, summary: Summary) -> None:
-        table = Table("table", box=None, pad_edge=False)
-        for heading in ("rows", "hit rate", "SSD read", "SSD written"):
-            table.add_column(heading, justify="right")
+        table = make_table(["table"], ["rows", "hit rate", "SSD read", "SSD written"])
         for name, counts in summary.tables.items():
-            rate = hit_rate(counts)
             sizes = format_size(counts["ssd_read_bytes"]), format_size(counts["ssd_write_bytes"])
-            table.add_row(Text(name), f"{counts['rows']:,}", "-" if rate is None else f"{rate:.1%}", *sizes)
+            table.add_row(Text(name), f"{counts['rows']:,}", percent(hit_rate(counts)), *sizes)
         self._console.print(table)
         self.say(
             f"Trained {summary.steps:,} steps on {summary.samples:,} samples, "
             f"at {summary.samples_per_second:,.0f} samples/s."
         )
         if (scores := summary.eval) is not None:
-            auc = "undefined (one label only)" if scores["auc"] is None else f"{scores['auc']:.4f}"
-            self.say(f"Eval AUC {auc}, log loss {scores['logloss']:.4f}, on {scores['samples']:,} samples.")
+            self.say(f"Eval {_scores(scores)}, on {scores['samples']:,} samples.")
+            for label, own in scores.get("labels", {}).items():
+                self.say(f"  {label}: {_scores(own)}.")
+
+
+def _scores(scores: dict[str, Any]) -> str:
+    auc = "undefined (one label only)" if scores["auc"] is None else f"{scores['auc']:.4f}"
+    return f"AUC {auc}, log loss {scores['logloss']:.4f}"

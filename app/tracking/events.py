@@ -1,6 +1,6 @@
 """What the first rank tells the driver."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 
@@ -15,6 +15,8 @@ class Started:
     tables: dict[str, dict[str, int]]
     workers: list[dict[str, Any]]
     shards: list[dict[str, Any]]
+    placement: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Each table's `sharding` and `ranks`."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Summary:
     samples: int
     loss: float
     samples_per_second: float
-    eval: dict[str, float | None] | None
+    eval: dict[str, Any] | None
     restarts: int
     world_sizes: list[int]
     tables: dict[str, dict[str, int]]

@@ -27,7 +27,7 @@ class RunFiles:
     def send(self, event: Event) -> None:
         match event:
             case Started():
-                members = {"workers": event.workers, "shards": event.shards}
+                members = {"workers": event.workers, "shards": event.shards, "placement": event.placement}
                 self._update(step=event.step, samples=event.samples, checkpoint_step=event.step or None, **members)
             case Progress():
                 self._update(step=event.step, samples=event.samples)

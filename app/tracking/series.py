@@ -51,8 +51,10 @@ class Series:
     def points(self, event: Event) -> list[Point]:
         points: list[Point] = []
         if isinstance(event, Summary):
-            scores = (event.eval or {}).items()
-            points += [(f"eval/{name}", value, event.steps) for name, value in scores if value is not None]
+            scores = dict(event.eval or {})
+            for label, own in scores.pop("labels", {}).items():
+                scores |= {f"{safe_name(label)}/{name}": own[name] for name in ("auc", "logloss")}
+            points += [(f"eval/{name}", value, event.steps) for name, value in scores.items() if value is not None]
         if isinstance(event, Started | Progress):
             first = event.step - len(event.losses) + 1
             points += [("train/loss", loss, step) for step, loss in enumerate(event.losses, first)]

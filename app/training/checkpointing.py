@@ -38,7 +38,7 @@ class Host:
 class Checkpointer:
     """Making one is a collective, which begins an attempt."""
 
-    def __init__(self, job: Job, world: World, host: Host, emit: Callable[[Event], None]) -> None:
+    def __init__(self, job: Job, plan: Plan, world: World, host: Host, emit: Callable[[Event], None]) -> None:
         self._config, self._host, self._emit, self._first = job.config.checkpoint, host, emit, world.rank == 0
         self._archive = Archive(Folder(job.config.run_dir, job.config.cluster.timeout_seconds))
         channel, choice = Channel(world, "checkpoint"), None
@@ -58,18 +58,13 @@ class Checkpointer:
         self._saved_at = 0.0
         self.world_sizes: list[int] = []
         if self._first:
-            self.world_sizes = [
-                past.workers for past in self._archive.attempts() if past.run == job.run and past.workers
-            ]
+            self.world_sizes = [one.workers for one in self._archive.attempts() if one.run == job.run and one.workers]
             workers, shards = (
                 [{"rank": rank, **member} for rank, member in enumerate(group)]
                 for group in (members[: world.trainers], members[world.first_shard :])
             )
-            emit(
-                Started(
-                    self.history.step, self.history.samples, self.history.losses, self.history.tables, workers, shards
-                )
-            )
+            places, past = dict(zip(job.config.tables, map(dataclasses.asdict, plan.places), strict=True)), self.history
+            emit(Started(past.step, past.samples, past.losses, past.tables, workers, shards, places))
 
     def restore_dense(self, dense: DenseModel) -> None:
         if self.resumed:

@@ -46,8 +46,10 @@ class DenseModel:
         kind = config.train.optimizer
         self.optimizer: torch.optim.Optimizer | None = None
         if self._parameters:
-            fused = {"fused": True} if kind in ("adam", "adamw") else {}
-            self.optimizer = _OPTIMIZERS[kind](self._parameters, lr=config.train.lr, **fused)
+            options: dict[str, Any] = {"fused": True} if kind in ("adam", "adamw") else {}
+            if config.train.weight_decay is not None:
+                options["weight_decay"] = config.train.weight_decay
+            self.optimizer = _OPTIMIZERS[kind](self._parameters, lr=config.train.lr, **options)
 
     def begin_micro_batch(self, step: int, micro_batch: int) -> None:
         """Dropout depends on the micro-batch, not on the rank that happens to run it."""
@@ -73,10 +75,11 @@ class DenseModel:
         return summed, square
 
     @torch.no_grad()
-    def update(self, scale: float) -> None:
+    def update(self, scale: float, lr: float) -> None:
         if scale != 1:
             self._gradients *= scale
         if self.optimizer is not None:
+            self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()
         for name, before, change in zip(self._statistics, self._at_step_start, self._changes, strict=True):
             before += change if before.is_floating_point() else change.round().to(before.dtype)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from app.data.batch import Jagged
 from app.data.reader import Share
+from app.embedding.distinct import Bags
 from app.embedding.lookup import Lookup
 from app.embedding.shard import Prefetched
 from app.sharding.plan import Plan
@@ -17,10 +18,10 @@ from app.sharding.plan import Plan
 class Step:
     share: Share
     dense: Tensor  # [samples, dense columns]
-    labels: Tensor  # [samples]
+    labels: Tensor  # [samples, labels]
     scales: list[Tensor | None]
     """For each bank, what turns its sums into means: [samples, features, 1]. None if it has no means."""
-    bags: list[Jagged] = field(default_factory=list)
+    bags: list[Bags] = field(default_factory=list)
     """Set by routing."""
     lookups: list[Lookup] = field(default_factory=list)
     """Set by prefetch, as is the next."""

@@ -17,6 +17,7 @@ from app.data.discovery import fingerprint, list_files
 from app.data.files import GroupReader, RowGroup, find_row_groups
 from app.data.pretrained import find_pretrained, read_pretrained
 from app.models.build import build_model
+from app.planning.profile import Profile, take_profile
 from app.training.dense import load_model
 from app.uris import without_credentials
 
@@ -35,15 +36,13 @@ class Job:
     train: list[RowGroup]
     eval: list[RowGroup]
     pretrained: dict[str, list[RowGroup]]
-    ids_per_sample: list[float]
+    profile: Profile
+    saved_bytes: int
+    """The size of the checkpoint that the run began from."""
 
 
 def prepare_job(config: Config) -> Job:
     decoder, archive = Decoder(config), Archive(Folder(config.run_dir))
-
-    def sample(groups: list[RowGroup]) -> list[float]:
-        first_row, records = next(GroupReader(decoder.columns).pieces(groups[0], _SAMPLE_ROWS))
-        return decoder.decode(records, groups[0].path, first_row).ids.lengths.mean(axis=0).tolist()
 
     paths, settings = list_files("data.train", config.data.train), fixed_settings(config)
     if last := archive.latest():
@@ -52,25 +51,27 @@ def prepare_job(config: Config) -> Job:
         if arrived := len(set(listed) - set(paths)):
             logging.getLogger(__name__).info("Leaving out %d file(s) that arrived after this run began.", arrived)
     train, evaluation = find_row_groups("data.train", paths, decoder.columns), []
-    ids_per_sample = sample(train)
     if config.data.eval:
         evaluation = find_row_groups("data.eval", list_files("data.eval", config.data.eval), decoder.columns)
-        sample(evaluation)
+        first_row, records = next(GroupReader(decoder.columns).pieces(evaluation[0], _SAMPLE_ROWS))
+        decoder.decode(records, evaluation[0].path, first_row)
     pretrained = {name: find_pretrained(name, table) for name, table in config.tables.items() if table.init_from}
     for name, groups in pretrained.items():
-        next(read_pretrained(name, config.tables[name], groups, _SAMPLE_ROWS))
-    model = build_model(config)
+        next(read_pretrained(name, config, groups, _SAMPLE_ROWS))
+    profile, model = take_profile(config, train, pretrained), build_model(config)
     if last:
         with archive.explaining_damage():
             load_model(model, archive.read_dense(last))
     data = last.data if last else [DataFile(without_credentials(path), fingerprint(path)) for path in paths]
     run = last.run if last else _name_run(archive, config, settings, data)
-    return Job(config, run, settings, data, train, evaluation, pretrained, ids_per_sample)
+    saved_bytes = sum(file.bytes for file in last.files) if last else 0
+    return Job(config, run, settings, data, train, evaluation, pretrained, profile, saved_bytes)
 
 
 def _name_run(archive: Archive, config: Config, settings: dict[str, Any], data: list[DataFile]) -> str:
     """With no checkpoint yet, it is the same run as the last one here only if it computes the same steps."""
-    recipe = [settings, [file.fingerprint for file in data], repr(config.embedding), repr(config.train)]
+    rules = [repr(config.embedding_of(table)) for table in config.tables.values()]
+    recipe = [settings, [file.fingerprint for file in data], rules, repr(config.train)]
     digest = hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:12]
     before = [attempt.run for attempt in archive.attempts()[-1:] if attempt.run.startswith(digest)]
     return before[0] if before else digest + uuid.uuid4().hex[:12]

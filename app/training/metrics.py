@@ -1,5 +1,9 @@
 """AUC and log loss over all ranks, in bounded memory."""
 
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -55,3 +59,16 @@ class BinaryMetrics:
         samples, pairs = int(negatives.sum() + positives.sum()), negatives.sum() * positives.sum()
         wins = positives @ (np.cumsum(negatives) - negatives / 2)
         return {"auc": float(wins / pairs) if pairs else None, "logloss": loss / samples, "samples": samples}
+
+
+def combined(names: Sequence[str], each: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """With several labels: the means, and each label's own metrics under `labels`."""
+    if len(each) == 1:
+        return each[0]
+    aucs = [scores["auc"] for scores in each if scores["auc"] is not None]
+    return {
+        "auc": statistics.fmean(aucs) if aucs else None,
+        "logloss": statistics.fmean(scores["logloss"] for scores in each),
+        "samples": each[0]["samples"],
+        "labels": dict(zip(names, each, strict=True)),
+    }

@@ -11,8 +11,9 @@ from app.data.pretrained import read_pretrained
 from app.embedding.cache import Cache
 from app.embedding.shard import Shard
 from app.errors import InputError
-from app.sharding.plan import Plan
+from app.sharding.plan import Plan, partitions_of
 from app.storage.layout import PRETRAINED, UNTRAINED
+from app.storage.precision import narrow
 from app.tracking.events import Preloading
 from app.training.checkpointing import Checkpointer
 from app.training.job import Job
@@ -43,6 +44,10 @@ class Preloader:
             done, working = self._channel.sum(torch.tensor([written, rows is not None])).tolist()
             report(Preloading(done, total))
 
+    def _owns(self, table: int, ids: np.ndarray) -> np.ndarray:
+        rank = self._channel.rank
+        return self._plan.places[table].owners(rank)[partitions_of(ids)] == rank
+
     def _bulk_rows(self, number: int) -> int:
         table = self._tables[number][1]
         return table.rows or 0 if self._bulk_bytes and not table.frozen else 0
@@ -64,8 +69,8 @@ class Preloader:
 
     def _load(self, cache: Cache, number: int, chunk: int) -> Iterator[int]:
         name, table = self._tables[number]
-        for all_ids, weights in read_pretrained(name, table, self._job.pretrained.get(name, []), chunk):
-            mine = self._plan.owners(number, all_ids) == self._channel.rank
+        for all_ids, weights in read_pretrained(name, self._job.config, self._job.pretrained.get(name, []), chunk):
+            mine = self._owns(number, all_ids)
             ids = all_ids[mine]
             tables, ordered = np.full(len(ids), number, np.int32), np.sort(ids)
             repeated = [*ids[cache.store.holds(tables, ids)], *ordered[1:][ordered[1:] == ordered[:-1]]]
@@ -75,22 +80,22 @@ class Preloader:
                 )
             _write(cache, tables, ids, weights[mine], PRETRAINED)
             self._shard.count_rows(tables)
-            yield len(ids)
+            yield len(ids) * (cache in self._shard.own_caches)
 
     def _initialise(self, cache: Cache, number: int, chunk: int) -> Iterator[int]:
         rows = self._bulk_rows(number)
         for start in range(0, rows, chunk):
             ids = np.arange(start, min(start + chunk, rows))
-            ids = ids[self._plan.owners(number, ids) == self._channel.rank]
+            ids = ids[self._owns(number, ids)]
             tables = np.full(len(ids), number, np.int32)
             ids = ids[~cache.store.holds(tables, ids)]
             tables = tables[: len(ids)]
             _write(cache, tables, ids, self._shard.initializer.weights(tables, ids, cache.bank.layout.dim), UNTRAINED)
-            yield len(ids)
+            yield len(ids) * (cache in self._shard.own_caches)
 
 
 def _write(cache: Cache, tables: np.ndarray, ids: np.ndarray, weights: np.ndarray, step: int) -> None:
     """The optimizer state starts at zero."""
     records = cache.bank.layout.blank(tables, ids)
-    records["step"], records["weights"] = step, weights
+    records["step"], records["weights"] = step, narrow(weights, cache.bank.layout.dtype)
     cache.store.write(records)

@@ -1,19 +1,20 @@
 """Sets up one rank and runs a job on it, with or without Ray."""
 
+import dataclasses
 import logging
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import torch
 
-from app.collectives import World
-from app.config import Config
+from app.collectives import Channel, World
 from app.embedding.shard import Shard
-from app.memory import free_memory
-from app.sharding.plan import make_plan
-from app.sizes import format_size
+from app.errors import InputError
+from app.planning.fit import Machine, cache_sizes, check_fit
+from app.planning.forecast import Forecast
+from app.planning.placement import make_plan
+from app.sharding.plan import Topology
 from app.storage.scratch import scratch_folder
 from app.tracking.events import Summary
 from app.training.checkpointing import Host
@@ -23,14 +24,34 @@ from app.training.trainer import Trainer
 
 @contextmanager
 def open_trainer(job: Job, world: World, device: torch.device, host: Host) -> Iterator[Trainer]:
-    plan = make_plan(job.config, range(world.first_shard, world.size), job.ids_per_sample)
-    cache_size = _cache_size(job.config, world, device)
-    with (
-        closing(world),
-        scratch_folder(Path(job.config.scratch_dir if world.rank in plan.shards else tempfile.gettempdir())) as folder,
-        closing(Shard(job.config, plan.banks_on(world.rank), folder, cache_size, device)) as shard,
-    ):
-        yield Trainer(job, plan, shard, world, device, host)
+    with closing(world):
+        forecast, machines = _plan(job, world, device)
+        plan, rank = forecast.plan, world.rank
+        size = cache_sizes(forecast, machines)[rank]
+        with (
+            scratch_folder(Path(machines[rank].scratch)) as folder,
+            closing(
+                Shard(job.config, plan.banks_on(rank), forecast.reuse(rank), folder, size, device, rank == 0)
+            ) as shard,
+        ):
+            yield Trainer(job, plan, shard, world, device, host)
+
+
+def _plan(job: Job, world: World, device: torch.device) -> tuple[Forecast, list[Machine]]:
+    """A collective. Every rank works out the same plan, and the first checks that it fits."""
+    channel, here = (
+        Channel(world, "plan"),
+        Machine.here(job.config, world.host, world.rank >= world.first_shard, device),
+    )
+    machines = [Machine(**fields) for fields in channel.gather(dataclasses.asdict(here))]
+    topology = Topology(tuple(machine.host for machine in machines), world.shard_actors)
+    forecast = Forecast(make_plan(job.config, topology, job.profile), job.profile)
+    refusal, doubts = check_fit(forecast, machines, job.saved_bytes) if world.rank == 0 else (None, [])
+    if refusal := channel.gather(refusal)[0]:
+        raise InputError(refusal)
+    for doubt in doubts:
+        logging.getLogger(__name__).warning("This run may not fit. %s", doubt)
+    return forecast, machines
 
 
 def finish(trainer: Trainer, job: Job) -> Summary:
@@ -56,16 +77,3 @@ def run_job(job: Job, world: World, device: torch.device, host: Host) -> None:
             summary = finish(trainer, job)
             if world.rank == 0:
                 host.emit(summary)
-
-
-def _cache_size(config: Config, world: World, device: torch.device) -> int:
-    on_gpu = device.type == "cuda"
-    free = torch.cuda.mem_get_info(device)[0] if on_gpu else free_memory() // world.ranks_on_host
-    size = config.storage.cache_size or free // 3
-    if size > free and world.rank >= world.first_shard:
-        logging.getLogger(__name__).warning(
-            "storage.cache_size is %s, but this shard has %s free. It will run out of memory if the cache fills.",
-            format_size(size),
-            format_size(free),
-        )
-    return size

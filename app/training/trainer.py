@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,18 +15,18 @@ from app.data.reader import Reader
 from app.embedding.shard import Shard
 from app.errors import EmbankError
 from app.models.build import build_model
-from app.sharding.exchange import Exchange
 from app.sharding.plan import Plan
 from app.sharding.routing import Router
 from app.tracking.events import Evaluating
 from app.training.checkpointing import Checkpointer, Host
-from app.training.dense import DenseModel, squared_norm
+from app.training.dense import DenseModel
 from app.training.inputs import Copier, Step
 from app.training.job import Job
 from app.training.meter import Meter
-from app.training.metrics import BinaryMetrics
+from app.training.metrics import BinaryMetrics, combined
 from app.training.pipeline import Pipeline
 from app.training.preload import Preloader
+from app.training.sparse import SparseModel
 
 _EXTRAS = 5  # The loss, the row gradients' squared norm, and the first rank's three flags.
 
@@ -37,14 +38,14 @@ class Trainer:
         self._emit = host.emit if world.rank == 0 else lambda event: None
         self._channel, self._read_channel = Channel(world, "step"), Channel(world, "read")
         self._copier, self._router = Copier(plan, device), Router(plan, Channel(world, "route"))
-        self._exchange = Exchange(plan, self._channel, device)
-        self.checkpointer = Checkpointer(job, world, host, self._emit)
+        self.checkpointer = Checkpointer(job, plan, world, host, self._emit)
         self.meter = Meter(job.config, shard, world, self._channel, self._emit, self.checkpointer.history)
-        self.dense = None
+        self.dense, trainers = None, None
         if world.has_samples:
             trainers = Channel(replace(world, size=world.trainers), "dense") if world.shard_actors else self._channel
             self.dense = DenseModel(build_model(job.config), job.config, trainers, device, extras=_EXTRAS)
             self.checkpointer.restore_dense(self.dense)
+        self._sparse = SparseModel(plan, self._channel, trainers, device)
 
     def train(self) -> bool:
         """Returns once the last step is in a checkpoint: True, or False if it was asked to stop sooner."""
@@ -54,25 +55,24 @@ class Trainer:
             self.meter.start(reader.steps, pipeline.waits)
             self.checkpointer.start_clock()
             for step in pipeline:
-                if not self._train_step(step, last=step.share.step == reader.steps):
+                if not self._train_step(step, reader.steps):
                     self.shard.cancel()
                     break
         self.checkpointer.wait()
         return self.meter.step >= reader.steps
 
-    def _train_step(self, step: Step, last: bool) -> bool:
+    def _train_step(self, step: Step, steps: int) -> bool:
         """Returns whether to go on."""
         assert step.prefetched is not None
         part = sum(self._accumulate(step, round_) for round_ in range(step.share.cut.rounds))
-        trained = [lookup for bank, lookup in zip(self.plan.banks, step.lookups, strict=True) if not bank.frozen]
-        row_square = sum(squared_norm(lookup.gradients) for lookup in trained)
+        row_square = self._sparse.reduce(step)
         flags = self.meter.is_due(), self.checkpointer.is_due(step.share.step), self.checkpointer.should_stop()
         (loss, rows, report, save, stop), dense = self._reduce([part, row_square, *flags])
         scale = self._clip(step.share.step, loss, math.sqrt(rows + dense))
-        self.shard.update(step.prefetched, scale)
+        self.shard.update(step.prefetched, scale, self._config.embedding.schedule.factor(step.share.step, steps))
         if self.dense:
-            self.dense.update(scale)
-        saving = bool(save or stop or last)
+            self.dense.update(scale, self._config.train.lr * self._config.train.schedule.factor(step.share.step, steps))
+        saving = bool(save or stop or step.share.step == steps)
         self.meter.record(step.share.cut.samples, loss, report=saving or report > 0)
         if saving:
             self.checkpointer.save(self.meter.history(), self.shard, self.dense)
@@ -103,55 +103,44 @@ class Trainer:
         """Forward and backward for one micro-batch on each rank. Returns its part of the step's loss."""
         cut, rank = step.share.cut, self._channel.rank
         start, stop = cut.round_in_share(round_, rank)
-        sums = [bank.requires_grad_() for bank in self._pool(step, round_)]
+        sums = [bank.requires_grad_() for bank in self._sparse.pool(step, round_)]
         loss = torch.zeros((), device=self._device)
         if self.dense and start < stop:
             self.dense.begin_micro_batch(step.share.step, round_ * self._world.trainers + rank)
-            logits = self._logits(step, sums, start, stop)
-            loss = binary_cross_entropy_with_logits(logits, step.labels[start:stop], reduction="sum") / cut.samples
+            logits, labels = self._logits(step, round_, sums), step.labels[start:stop]
+            loss = binary_cross_entropy_with_logits(logits, labels, reduction="sum") / (cut.samples * labels.shape[1])
             loss.backward()
             self.dense.end_micro_batch((stop - start) / cut.samples)
-        gradients = [torch.zeros_like(bank) if bank.grad is None else bank.grad for bank in sums]
-        gradients = self._exchange.backward(gradients, cut.sizes[round_].tolist())
-        for bank, lookup, gradient in zip(self.plan.banks, step.lookups, gradients, strict=True):
-            if not bank.frozen:
-                lookup.accumulate(*cut.round_in_step(round_), gradient)
+        self._sparse.accumulate(step, round_, sums)
         return loss.detach()
 
     @torch.no_grad()
-    def evaluate(self) -> dict[str, float | None] | None:
+    def evaluate(self) -> dict[str, Any] | None:
         """Scores `data.eval`. The first rank gets the metrics."""
-        reader, metrics = (Reader(self._config, self._job.eval, self._read_channel, training=False), BinaryMetrics())
+        reader = Reader(self._config, self._job.eval, self._read_channel, training=False)
+        metrics = [BinaryMetrics() for _ in self._config.data.labels]
         with self._pipeline(reader, self._look_up, training=False) as pipeline:
             for step in pipeline:
                 for round_ in range(step.share.cut.rounds):
                     start, stop = step.share.cut.round_in_share(round_, self._channel.rank)
-                    sums = self._pool(step, round_)
+                    sums = self._sparse.pool(step, round_)
                     if start < stop:
-                        logits = self._logits(step, sums, start, stop).float().cpu()
+                        logits = self._logits(step, round_, sums).float().cpu()
                         if not logits.isfinite().all():
                             raise EmbankError(
                                 "The model gave a score that is not finite. Check data.eval's dense columns."
                             )
-                        metrics.add(logits.numpy(), step.share.batch.labels[start:stop])
+                        for label, metric in enumerate(metrics):
+                            metric.add(logits[:, label].numpy(), step.share.batch.labels[start:stop, label])
                 self._emit(Evaluating(step.share.step, reader.steps))
-        return metrics.compute(self._channel)
+        each = [scores for metric in metrics if (scores := metric.compute(self._channel))]
+        return combined(self._config.data.labels, each) if each else None
 
-    def _pool(self, step: Step, round_: int) -> list[Tensor]:
-        """The sums of this rank's bags in a round, for each bank."""
-        cut = step.share.cut
-        partial = [lookup.pool(*cut.round_in_step(round_)) for lookup in step.lookups]
-        return self._exchange.forward(partial, cut.sizes[round_].tolist())
-
-    def _logits(self, step: Step, sums: list[Tensor], start: int, stop: int) -> Tensor:
+    def _logits(self, step: Step, round_: int, sums: list[Tensor]) -> Tensor:
+        """[samples, labels]."""
         assert self.dense is not None
-        pooled: dict[str, Tensor] = {}
-        for bank, vectors, scale in zip(self.plan.banks, sums, step.scales, strict=True):
-            # Shards only sum. A mean is taken here, once the parts of a row-wise bag have been added up.
-            vectors = vectors if scale is None else vectors * scale[start:stop]
-            pooled.update(zip((feature.key for feature in bank.features), vectors.unbind(1), strict=True))
-        in_order = {feature.key: pooled[feature.key] for feature in self._config.features}
-        return self.dense.model(step.dense[start:stop], in_order).reshape(stop - start)
+        dense = step.dense[slice(*step.share.cut.round_in_share(round_, self._channel.rank))]
+        return self.dense.model(dense, self._sparse.by_feature(step, round_, sums)).reshape(len(dense), -1)
 
     @contextmanager
     def _pipeline(self, reader: Reader, fetch_rows: Callable[[Step], Step], training: bool) -> Iterator[Pipeline]:

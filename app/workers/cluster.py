@@ -16,6 +16,10 @@ from ray._private.utils import get_num_cpus
 
 from app.config.schema import ClusterConfig
 from app.errors import EmbankError, InputError
+from app.planning.fit import check_fit, like_this_machine
+from app.planning.forecast import Forecast
+from app.planning.placement import make_plan
+from app.training.job import Job
 from app.workers.environment import joins_cluster
 
 _OBJECT_STORE_BYTES = 256 * 2**20  # Tensors travel by collectives, so Ray's store holds next to nothing.
@@ -64,7 +68,9 @@ def _shortfall(config: ClusterConfig, placement: Placement, nodes: list[Node]) -
     )
 
 
-def check_local_machine(config: ClusterConfig) -> None:
+def check_local_machine(job: Job) -> None:
+    """Refuses at once what the workers would refuse once Ray is up."""
+    config = job.config.cluster
     if joins_cluster():
         return
     if config.shard_labels or config.shard_resources:
@@ -76,6 +82,11 @@ def check_local_machine(config: ClusterConfig) -> None:
     if not (placement := place(config, nodes)).fits:
         remedy = "set cluster.device=cpu" if placement.gpu else "cluster.cpus_per_worker, which may be a fraction"
         raise InputError(f"{_shortfall(config, placement, nodes)} Lower cluster.workers, or {remedy}.")
+    if not placement.gpu:
+        topology, machines = like_this_machine(job.config, 1, torch.device("cpu"))
+        forecast = Forecast(make_plan(job.config, topology, job.profile), job.profile)
+        if refusal := check_fit(forecast, machines, job.saved_bytes)[0]:
+            raise InputError(refusal)
 
 
 def _folder_to_import_from() -> Path:

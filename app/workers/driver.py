@@ -30,7 +30,7 @@ def train(config: Config) -> None:
     configure_ray(config.cluster)
     from app.workers.cluster import check_local_machine
 
-    check_local_machine(config.cluster)
+    check_local_machine(job)
     folder = Folder(config.run_dir)
     with lease(folder):
         Archive(folder).begin(job.run, workers=0)

@@ -19,7 +19,7 @@ class Meeting:
     shard_actors: int
     timeout_seconds: float
 
-    def join(self, rank: int, ranks_on_host: int, listener: socket.socket | None = None) -> World:
+    def join(self, rank: int, listener: socket.socket | None = None) -> World:
         """The first rank passes the socket that it listens on, and hosts the store."""
         size, timeout = self.trainers + self.shard_actors, timedelta(seconds=self.timeout_seconds)
         if size == 1:
@@ -27,8 +27,8 @@ class Meeting:
         descriptor = None if listener is None else listener.detach()
         with losing_peers():
             store = dist.TCPStore(self.address, self.port, size, rank == 0, timeout, False, master_listen_fd=descriptor)
-        address = ray.util.get_node_ip_address()
-        return World(rank, size, store, address, self.timeout_seconds, ranks_on_host, self.shard_actors)
+        address, node = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
+        return World(rank, size, store, address, self.timeout_seconds, node, self.shard_actors)
 
 
 def listen() -> socket.socket:

@@ -29,14 +29,11 @@ class ShardActor:
     def __repr__(self) -> str:
         return f"Shard {self._number}"
 
-    def node(self) -> str:
-        return ray.get_runtime_context().get_node_id()
-
     def attempt(self) -> int:
         """The attempt that it serves. An actor that Ray has rebuilt serves none."""
         return self._attempt
 
-    def serve(self, assignment: Assignment, meeting: Meeting, ranks_on_host: int) -> None:
+    def serve(self, assignment: Assignment, meeting: Meeting) -> None:
         """Joins a new set of trainers, from the last checkpoint."""
         self._unwind()
         config, rank = assignment.job.config, meeting.trainers + self._number
@@ -50,7 +47,7 @@ class ShardActor:
         device = torch.device("cuda:0" if "GPU" in resources else "cpu")
         self._attempt = meeting.attempt
         self._supervisor = supervisor = Supervisor(
-            assignment, meeting.attempt, rank, lambda: meeting.join(rank, ranks_on_host), device, self._mirror
+            assignment, meeting.attempt, rank, lambda: meeting.join(rank), device, self._mirror
         )
         in_background(lambda: supervisor.watch(lambda events: None), "supervisor")
 

@@ -1,7 +1,6 @@
 """What each Ray Train worker runs, once for each attempt."""
 
 import time
-from collections import Counter
 from concurrent.futures import wait
 from typing import Any
 
@@ -22,7 +21,7 @@ def run_worker(assignment: Assignment) -> None:
     """Raising makes Ray Train start another attempt. Returning ends the run."""
     prepare_process(assignment.working_directory, assignment.cpus)
     context, cluster = ray.train.get_context(), assignment.job.config.cluster
-    rank, neighbours, listener, meeting = context.get_world_rank(), context.get_local_world_size(), None, None
+    rank, listener, meeting = context.get_world_rank(), None, None
     if rank == 0:
         listener, attempt = listen(), ray.get(assignment.mailbox.begin_attempt.remote())
         address, port = listener.getsockname()[:2]
@@ -35,7 +34,7 @@ def run_worker(assignment: Assignment) -> None:
         assignment,
         meeting.attempt,
         rank,
-        lambda: meeting.join(rank, neighbours, listener),
+        lambda: meeting.join(rank, listener),
         ray.train.torch.get_device(),
     )
     liaison = Liaison(rank, supervisor.host.save.set)
@@ -63,14 +62,7 @@ class _Shards:
 
     def __init__(self, assignment: Assignment, meeting: Meeting) -> None:
         self._actors, self._attempt = assignment.shards, meeting.attempt
-        nodes = ray.get([actor.node.remote() for actor in self._actors])
-        neighbours = Counter(nodes)
-        ray.get(
-            [
-                actor.serve.remote(assignment, meeting, neighbours[node])
-                for actor, node in zip(self._actors, nodes, strict=True)
-            ]
-        )
+        ray.get([actor.serve.remote(assignment, meeting) for actor in self._actors])
         self._asked: list[Any] = []
 
     def check(self) -> None:

@@ -13,7 +13,6 @@ import pytest
 from app.checkpoint.archive import Archive
 from app.checkpoint.folder import Folder
 from app.checkpoint.inspection import inspect_run
-from app.checkpoint.rowfile import record_type
 from app.embedding.snapshot import Snapshot
 from app.errors import EmbankError, InputError, StorageError
 from app.tracking.events import Progress, Saved
@@ -71,7 +70,7 @@ def test_a_new_owner_reads_only_its_own_rows(tmp_path, run_dir, monkeypatch):
 
     monkeypatch.setattr(Folder, "read", counting)
     train(tree, f"run.dir={run_dir}", "cluster.workers=3")
-    assert sum(read) == 6000 * record_type(32, 1).itemsize
+    assert sum(read) == 6000 * (20 + 4 * 33)
 
 
 @pytest.mark.parametrize("cache", ["4KiB", "1MiB"])
@@ -206,8 +205,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(undisturbed, mount):
 def test_a_newer_format_is_refused(resume, run_dir):
     resume("train.max_steps=1")
     (path,) = run_dir.glob("checkpoints/*")
-    path.write_text(json.dumps({"version": 2}))
-    with pytest.raises(InputError, match=r"format version 2, and this Embank reads up to 1\. Upgrade"):
+    path.write_text(json.dumps({"version": 3}))
+    with pytest.raises(InputError, match=r"format version 3, and this Embank reads up to 2\. Upgrade"):
         resume()
 
 

@@ -54,6 +54,37 @@ def test_saved_on_four_shards_and_resumed_on_two_then_three(undisturbed, resume)
     assert last.summary.world_sizes == [4, 2, 1, 3]
 
 
+@pytest.mark.parametrize("shard_actors", [0, 4])
+def test_a_checkpoint_moves_between_any_two_shardings(undisturbed, resume, shard_actors):
+    """The four tables take the four shardings in three orders, which has every ordered pair."""
+    kinds = ["table_wise", "row_wise", "table_row_wise", "replicated"]
+    layout = f"cluster={{workers: {2 if shard_actors else 4}, shard_actors: {shard_actors}}}"
+    for turn, shift in enumerate([0, 1, 3, 2]):
+        names = ["user", "item", "tag_sum", "tag_mean"]
+        shardings = [f"tables.{name}.sharding={kinds[(i + shift) % 4]}" for i, name in enumerate(names)]
+        last = resume(layout, *shardings, f"train.max_steps={5 * turn + 5}", hosts="aabbcc")
+    whole = undisturbed()
+    assert_close(last, whole)
+    assert [total(last, name) for name in ("rows", "lookups")] == [total(whole, name) for name in ("rows", "lookups")]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_sixteen_bit_rows_resume_bit_for_bit(undisturbed, resume, run_dir, device, dtype):
+    common = f"embedding={{dtype: {dtype}, optimizer: adam}}", "tables.item.dim=5", "tables.user.dtype=float32"
+    resume(*common, "train.max_steps=7", "storage.cache_size=8KiB", device=device)
+    last = resume(
+        *common, "embedding.offload_optimizer_state=false", "storage.bulk_init_chunk_size=1KiB", device=device
+    )
+    assert_same_bits(last, undisturbed(*common, device=device))
+    item = inspect_run(str(run_dir), verify=True)["tables"]["item"]
+    assert item["bytes"] == item["rows"] * (20 + 2 * 5 + 4 * 10)
+
+
+def test_tables_that_were_saved_together_resume_with_rates_of_their_own(undisturbed, resume):
+    resume("train.max_steps=5")
+    assert_same_bits(resume("train.max_steps=5", "tables.user.lr=0.1"), undisturbed("train.max_steps=5"))
+
+
 @pytest.mark.gpu
 def test_a_cpu_checkpoint_resumes_on_cuda_and_back(undisturbed, resume):
     resume("train.max_steps=6")
@@ -132,7 +163,8 @@ def test_dedicated_shards_roll_back_without_reading_rows_from_the_run_s_folder(u
         ("tables.item.dim=8", "tables.item.dim was 6 and is now 8"),
         ("train.batch_size=12", "train.batch_size was 24 and is now 12"),
         ("run.seed=3", "run.seed was 0"),
-        ("embedding.optimizer=sgd", "embedding.optimizer was"),
+        ("embedding.optimizer=sgd", "tables.user.optimizer was"),
+        ("tables.item.dtype=float16", 'tables.item.dtype was "float32"'),
         ("tables.extra={dim: 2, features: user}", "tables was"),
     ],
 )

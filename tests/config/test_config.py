@@ -74,8 +74,16 @@ def test_yaml_means_what_people_expect(load):
         ("train.epochs=[", "is not valid YAML"),
         ("data.group=a", "data.group is not supported yet"),
         ("tables.t.admit_after=2", "not supported yet"),
-        ("embedding.dtype=float16", "It must be float32"),
-        ("tables.t.sharding=replicated", "It must be auto or table_wise or row_wise"),
+        ("embedding.dtype=int8", "It must be float32 or float16 or bfloat16"),
+        ("embedding={dtype: float16, init_scale: 1e5}", "too large for float16"),
+        ("tables.t.dim=4097", "at most 4,096"),
+        ("tables.t.sharding=column_wise", "It must be auto or table_wise or row_wise or table_row_wise or replicated"),
+        ("tables.t={dim: 2, features: a, init_from: x, frozen: true, lr: 1}", "frozen, so nothing updates it"),
+        ("train.schedule.decay_steps=5", "need train.schedule.decay"),
+        ("embedding.schedule.warmup=5", r"Did you mean embedding\.schedule\.warmup_steps\?"),
+        ("data.label=[]", "data.label is empty"),
+        ("data.label=[y, y]", "has 'y' 2 times"),
+        ("data.label=[y, a]", "label 'a' is also an input"),
     ],
 )
 def test_a_wrong_setting_is_named_with_its_remedy(load, override, message):
@@ -124,3 +132,8 @@ def test_every_shipped_config_loads(path):
 
 def test_the_config_reference_is_current():
     assert (ROOT / "docs" / "config.md").read_text() == render() + "\n"
+
+
+def test_a_decay_takes_the_rest_of_the_run_unless_it_is_given_a_length(load):
+    schedule = load("train.schedule={warmup_steps: 2, hold_steps: 1, decay: linear}").train.schedule
+    assert [schedule.factor(step, steps=7) for step in range(1, 8)] == [0.5, 1, 1, 1, 0.75, 0.5, 0.25]

@@ -52,7 +52,7 @@ def read_steps(job):
         step = np.empty(len(ranks), int)
         for rank, share in enumerate(shares):
             step[ranks == rank] = numbers = share.batch.dense[:, 0].astype(int)
-            np.testing.assert_array_equal(share.batch.labels, numbers % 2)
+            np.testing.assert_array_equal(share.batch.labels[:, 0], numbers % 2)
             np.testing.assert_array_equal(share.batch.ids.lengths[:, 0], numbers % 3)
             np.testing.assert_array_equal(share.batch.ids.values, np.repeat(numbers, numbers % 3))
         steps.append(step.tolist())
@@ -142,7 +142,12 @@ def test_dense_nulls_are_zero_and_log1p_keeps_the_sign(tmp_path):
 def test_a_bad_value_deep_in_a_file_names_the_file_row_and_column(tmp_path, column, value, message):
     columns = {"n": [0.0] * 12_000, "y": [0] * 12_000, "ids": [1] * 12_000}
     columns[column][11_003] = value
-    job = job_for(write(tmp_path / "a.parquet", 6000, **columns), "tables.t.rows=10", "data.window=700")
+    job = job_for(
+        write(tmp_path / "a.parquet", 6000, n=[0.0] * 12_000, y=[0] * 12_000, ids=[1] * 12_000),
+        "tables.t.rows=10",
+        "data.window=700",
+    )
+    write(tmp_path / "a.parquet", 6000, **columns)  # After the planner's sample, which would find it at once.
     with pytest.raises(InputError, match=f"a.parquet, row 11003, column '{column}': {message}"):
         read_shares(job)
 

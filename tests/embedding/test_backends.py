@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 from app.config import EmbeddingConfig
 from app.embedding.cpu import CpuBackend, has_fbgemm
-from app.embedding.optimizers import Update, row_layout, state_width
+from app.embedding.optimizers import Update, row_layout
 from app.embedding.reference import DeviceBags, TorchBackend
+from tests.support.plain import MASK, splitmix
 
+OPTIMIZERS = ["sgd", "rowwise_adagrad", "adagrad", "partial_rowwise_adam", "adam"]
 needs_fbgemm = pytest.mark.skipif(not has_fbgemm(), reason="needs FBGEMM")
 
 
@@ -44,14 +46,19 @@ def test_pooling_and_its_gradient_match_a_loop(backend, lists, dim, weighted):
     np.testing.assert_allclose(accumulated.cpu(), gradients, rtol=1e-6)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "rowwise_adagrad", "partial_rowwise_adam"])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("dim", [1, 6, 64])
 def test_updates_follow_the_formula_and_leave_other_rows_alone(backend, optimizer, dim):
     rng, slots = np.random.default_rng(0), np.array([5, 0, 3])
-    weights, state = rng.random((7, dim), np.float32), rng.random((7, state_width(optimizer, dim)), np.float32)
+    weights, state = (
+        rng.random((7, dim), np.float32),
+        rng.random((7, row_layout(EmbeddingConfig(optimizer), dim).state), np.float32),
+    )
     gradients = rng.standard_normal((3, dim), np.float32)
     tensors = [backend.tensor(array.copy()) for array in (weights, state, slots, gradients)]
-    backend.update(*tensors, Update(EmbeddingConfig(optimizer, lr=0.1, eps=0.01), step=3, scale=0.5))
+    backend.update(
+        *tensors, Update(EmbeddingConfig(optimizer, lr=0.2, eps=0.01, weight_decay=0.3), 3, scale=0.5, lr_factor=0.5)
+    )
 
     for slot, g in zip(slots, gradients.astype(np.float64) * 0.5, strict=True):
         if optimizer == "rowwise_adagrad":
@@ -60,13 +67,24 @@ def test_updates_follow_the_formula_and_leave_other_rows_alone(backend, optimize
         elif optimizer == "partial_rowwise_adam":
             state[slot] = [0.999 * state[slot, 0] + 0.001 * np.mean(g**2), *(0.9 * state[slot, 1:] + 0.1 * g)]
             g = state[slot, 1:] / (1 - 0.9**3) / (np.sqrt(state[slot, 0] / (1 - 0.999**3)) + 0.01)
-        weights[slot] -= 0.1 * g
+        elif optimizer == "adagrad":
+            state[slot] += g**2
+            g = g / (np.sqrt(state[slot]) + 0.01)
+        elif optimizer == "adam":
+            state[slot] = [*(0.999 * state[slot, :dim] + 0.001 * g**2), *(0.9 * state[slot, dim:] + 0.1 * g)]
+            g = state[slot, dim:] / (1 - 0.9**3) / (np.sqrt(state[slot, :dim] / (1 - 0.999**3)) + 0.01)
+        weights[slot] -= 0.1 * (g + 0.3 * weights[slot])
     np.testing.assert_allclose(tensors[0].cpu(), weights, atol=1e-6)
     np.testing.assert_allclose(tensors[1].cpu(), state, atol=1e-6)
 
 
 @needs_fbgemm
-def test_rowwise_adagrad_agrees_with_fbgemm_s_own_tbe(backend):
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [("sgd", "EXACT_SGD"), ("adagrad", "EXACT_ADAGRAD"), ("rowwise_adagrad", "EXACT_ROWWISE_ADAGRAD")],
+)
+def test_updates_agree_with_fbgemm_s_own_tbe(backend, ours, theirs):
+    """Without weight decay, which FBGEMM's CPU operator accepts and ignores."""
     from fbgemm_gpu.split_embedding_configs import EmbOptimType
     from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
     from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
@@ -76,12 +94,13 @@ def test_rowwise_adagrad_agrees_with_fbgemm_s_own_tbe(backend):
 
     tbe = SplitTableBatchedEmbeddingBagsCodegen(
         [(30, 8, EmbeddingLocation.HOST, ComputeDevice.CPU)],
-        optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+        optimizer=EmbOptimType[theirs],
         learning_rate=0.05,
         eps=1e-8,
     )
-    rng = np.random.default_rng(0)
-    weights, state = (backend.tensor(x) for x in (rng.random((30, 8), np.float32), np.zeros((30, 1), np.float32)))
+    rng, config = np.random.default_rng(0), EmbeddingConfig(ours)
+    weights = backend.tensor(rng.random((30, 8), np.float32))
+    state = backend.tensor(np.zeros((30, row_layout(config, 8).state), np.float32))
     tbe.split_embedding_weights()[0].copy_(weights)
     for step in range(1, 21):
         bags = bags_of(backend, [rng.integers(30, size=rng.integers(5)) for _ in range(16)])
@@ -89,9 +108,29 @@ def test_rowwise_adagrad_agrees_with_fbgemm_s_own_tbe(backend):
         tbe(bags.indices.cpu(), bags.offsets.cpu()).backward(upstream.cpu())
         gradients, used = torch.zeros_like(weights), bags.indices.unique()
         backend.accumulate(gradients, bags, upstream)
-        backend.update(weights, state, used, gradients[used], Update(EmbeddingConfig(), step))
+        backend.update(weights, state, used, gradients[used], Update(config, step))
     torch.testing.assert_close(weights.cpu(), tbe.split_embedding_weights()[0], rtol=0, atol=1e-5)
-    torch.testing.assert_close(state[:, 0].cpu(), tbe.split_optimizer_states()[0][0])
+    if ours != "sgd":
+        torch.testing.assert_close(state.cpu(), tbe.split_optimizer_states()[0][0].view(30, -1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_sixteen_bit_update_lands_on_a_neighbour_and_is_right_on_average(backend, dtype):
+    limits, count = torch.finfo(dtype), 4000
+    targets = torch.tensor([0, 1, 1.0003, -0.7, 0.0499, 3e-6, -1e-8, 2047.3, 1 - limits.eps / 8, 3.4e38])
+    weights = torch.zeros(count, len(targets), dtype=dtype, device=backend.device)
+    noise = np.random.default_rng(0).integers(-(2**63), 2**63, count)
+    update = Update(EmbeddingConfig("sgd", lr=1), 1, noise=backend.tensor(noise))
+    gradients = (-targets).repeat(count, 1).to(backend.device)
+    backend.update(weights, backend.allocate(count, 0), backend.tensor(np.arange(count)), gradients, update)
+
+    for column, (target, got) in enumerate(zip(targets.clamp(max=limits.max), weights.cpu().T, strict=True)):
+        nearest = target.to(dtype)
+        beyond = torch.nextafter(nearest, ((target - nearest).sign() * torch.inf).to(dtype))
+        low, high = sorted(map(float, [nearest, nearest if nearest == target else beyond]))
+        draws = np.array([splitmix(key + (column + 1) * 0x9E3779B97F4A7C15 & MASK) >> 40 for key in noise.tolist()])
+        assert got.tolist() == np.where(draws / 2**24 * (high - low) < float(target) - low, high, low).tolist()
+        assert abs(got.double().mean() - target) <= (high - low) * 0.03
 
 
 @needs_fbgemm
@@ -103,17 +142,20 @@ def test_cpu_pooling_is_one_call_of_fbgemm_s_operator():
 
 
 @needs_fbgemm
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("dim", [4, 6, 64, 130])
-def test_row_widths_agree_with_fbgemm(dim):
-    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+def test_row_widths_agree_with_fbgemm(dim, dtype):
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 
+    weights = dim * SparseType.from_dtype(getattr(torch, dtype)).bit_rate() // 8
     for ours, theirs in [
         ("sgd", EmbOptimType.EXACT_SGD),
         ("rowwise_adagrad", EmbOptimType.EXACT_ROWWISE_ADAGRAD),
         ("partial_rowwise_adam", EmbOptimType.PARTIAL_ROWWISE_ADAM),
+        ("adam", EmbOptimType.ADAM),
     ]:
-        assert row_layout(EmbeddingConfig(ours), dim).row_bytes == 4 * dim + theirs.state_size_nbytes(dim)
-        assert row_layout(EmbeddingConfig(ours, offload_optimizer_state=False), dim).row_bytes == 4 * dim
+        assert row_layout(EmbeddingConfig(ours, dtype=dtype), dim).row_bytes == weights + theirs.state_size_nbytes(dim)
+        assert row_layout(EmbeddingConfig(ours, dtype=dtype, offload_optimizer_state=False), dim).row_bytes == weights
 
 
 @pytest.mark.parametrize(

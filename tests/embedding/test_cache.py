@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from app.config import build_config
 from app.data.batch import Jagged
-from app.embedding.banks import banks_of, divide_cache
+from app.embedding.banks import Reuse, banks_of, divide_cache
 from app.embedding.distinct import Distinct
 from app.embedding.initial import Initializer
 from app.embedding.slots import Slots
@@ -46,15 +46,21 @@ def test_popular_rows_outlast_a_scan_of_rows_used_once():
     assert use(slots, range(10))[1] == 0
 
 
-@given(st.lists(st.integers(0, 50), min_size=3, max_size=3), st.integers(0, 10**5))
-def test_the_cache_is_divided_within_its_size_and_little_is_left_over(needed, spare):
+@given(st.lists(st.integers(0, 50), min_size=3, max_size=3), st.integers(0, 10**5), st.integers(0, 2000))
+def test_the_cache_is_divided_within_its_size_and_little_is_left_over(needed, spare, rows):
     banks = banks_of(config_of(a={"dim": 3}, b={"dim": 8, "rows": 60}, c={"dim": 20}))
     widths = np.array([16, 36, 84])
     size = int(widths @ needed) + spare
-    slots = np.array(divide_cache(size, banks, needed))
+    slots = np.array(divide_cache(size, banks, needed, Reuse(np.array([0.01, 0.5]), np.full((3, 2), rows))))
     assert (slots >= needed).all()
     assert slots[1] <= 60
     assert size - widths.max() < widths @ slots <= size
+
+
+def test_the_cache_goes_to_the_bank_whose_rows_are_reused():
+    banks = banks_of(config_of(scanned={"dim": 3}, reused={"dim": 7}))
+    reuse = Reuse(np.array([1e-6, 0.01]), np.array([[10**8, 0], [0, 10_000]]))
+    assert divide_cache(250 * 16 + 10_000 * 32, banks, [100, 100], reuse) == [250, 10_000]
 
 
 def test_distinct_rows_keep_tables_apart_and_join_a_table_s_features():

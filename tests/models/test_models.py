@@ -6,8 +6,11 @@ import torch
 from app.config import build_config
 from app.errors import InputError
 from app.models.build import build_model
+from app.models.dcn_v2 import DCNv2
+from app.models.deepfm import DeepFM
 from app.models.dlrm import DLRM
 from tests.support.clicks import click_config
+from tests.support.ranks import total, train
 
 
 def build(*overrides):
@@ -23,19 +26,47 @@ def test_dlrm_feeds_its_top_the_bottom_s_output_and_every_dot_product():
     torch.testing.assert_close(model(dense, {"b": b, "a": a}), expected)
 
 
+def test_dcn_v2_s_cross_layers_agree_with_torchrec_s():
+    theirs = pytest.importorskip("torchrec.modules.crossnet").LowRankCrossNet(4 + 5, num_layers=2, low_rank=3)
+    model = DCNv2(3, {"a": 5}, bottom=[4], top=[6], cross_layers=2, rank=3)
+    for i, (down, up) in enumerate(model.cross):
+        theirs.V_kernels[i], theirs.W_kernels[i], theirs.bias[i] = down.weight, up.weight, up.bias
+    dense, a = torch.randn(2, 3), torch.randn(2, 5)
+    expected = model.output(model.top(theirs(torch.cat([model.bottom(dense), a], dim=1))))[:, 0]
+    torch.testing.assert_close(model(dense, {"a": a}), expected)
+
+
+def test_deepfm_adds_a_linear_term_every_dot_product_and_its_mlp():
+    model = DeepFM(3, {"a": 4, "b": 4}, top=[6])
+    dense, a, b = torch.randn(2, 3), torch.randn(2, 4), torch.randn(2, 4)
+    dots = sum((x * y).sum(dim=1) for x, y in itertools.combinations([a, b, model.dense_field(dense)], 2))
+    flat = torch.cat([dense, a, b], dim=1)
+    expected = model.linear(flat)[:, 0] + dots + model.output(model.top(flat))[:, 0]
+    torch.testing.assert_close(model(dense, {"a": a, "b": b}), expected)
+
+
+@pytest.mark.parametrize("name", ["dlrm", "dcn_v2", "deepfm"])
+def test_a_built_in_model_has_a_logit_for_each_label(name):
+    assert build(f"model.name={name}", "data.label=[clicked, bought]").output.out_features == 2
+
+
 @pytest.mark.parametrize("dense_dim", [0, 3])
 @pytest.mark.parametrize("dims", [{"a": 4}, {"a": 4, "b": 4}, {"a": 1, "b": 6, "c": 130}])
-@pytest.mark.parametrize("options", [{}, {"bottom": [], "top": []}])
-def test_every_input_and_parameter_of_dlrm_gets_a_gradient(dense_dim, dims, options):
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(DLRM, {}), (DLRM, {"bottom": [], "top": []}), (DCNv2, {}), (DCNv2, {"rank": None, "top": []}), (DeepFM, {})],
+)
+def test_every_input_and_parameter_gets_a_gradient(kind, dense_dim, dims, options):
     torch.manual_seed(0)
     model, pooled = (
-        DLRM(dense_dim, dims, **options),
+        kind(dense_dim, dims, **options),
         {key: torch.randn(5, dim, requires_grad=True) for key, dim in dims.items()},
     )
     logits = model(torch.randn(5, dense_dim), pooled)
     logits.sum().backward()
     assert logits.shape == (5,)
-    assert all(tensor.grad.any() for tensor in (*pooled.values(), *model.parameters()))
+    unpaired = kind is DeepFM and len(dims) + bool(dense_dim) == 1
+    assert sum(not tensor.grad.any() for tensor in (*pooled.values(), *model.parameters())) == unpaired
 
 
 def test_the_seed_decides_the_first_weights():
@@ -47,16 +78,32 @@ def test_the_seed_decides_the_first_weights():
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("model.name=dcn", "It must be dlrm or my_module:MyModel"),
+        ("model.name=dcn", "It must be dlrm, dcn_v2, deepfm or my_module:MyModel"),
         ("model.name=nowhere:Model", "could not be imported.*No module named 'nowhere'"),
         ("model.name=tests.support.models:Absent", "no attribute 'Absent'"),
         ("model.name=os:getcwd", "subclass of torch.nn.Module"),
         ("model.name=tests.support.models:WrongShape", r"returned \[3, 2\] for 3 samples"),
         ("model.options.hidden=x", r"could not be built .*models\.py, line \d+"),
         ("model={name: dlrm, options: {topp: [3]}}", "'topp'.*It takes dense_dim, feature_dims, bottom, top"),
+        ("data.label=[clicked, bought]", r"one logit for each sample and label: \[3, 2\]"),
+        ("model={name: dcn_v2, options: {rank: 0}}", "rank is 0"),
+        ("model={name: deepfm, options: {labels: 2}}", "do not fit deepfm"),
         ("model={name: dlrm, options: {top: 3}}", "list of layer sizes"),
     ],
 )
 def test_a_model_that_cannot_work_is_refused_before_training(override, message):
     with pytest.raises(InputError, match=message):
         build(override)
+
+
+@pytest.mark.parametrize("name", ["dlrm", "dcn_v2", "deepfm"])
+def test_each_built_in_model_learns_movielens_with_under_half_of_the_rows_cached(movielens, name):
+    options = "{top: [64, 32]}" if name == "deepfm" else "{bottom: [32, 16], top: [64, 32]}"
+    settings = f"model={{name: {name}, options: {options}}}", "storage.cache_size=256KiB", "cluster.workers=1"
+    trained = train(movielens, *settings)
+    assert (trained.summary.samples, trained.summary.eval["samples"]) == (79_748, 20_256)
+    assert total(trained, "rows") / 2 > 256 * 1024 // 68
+    assert (auc := trained.summary.eval["auc"]) >= 0.775
+    if name == "dlrm":
+        narrow = train(movielens, *settings, "embedding.dtype=bfloat16")
+        assert narrow.summary.eval["auc"] == pytest.approx(auc, abs=0.003)

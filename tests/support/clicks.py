@@ -29,6 +29,7 @@ def write_clicks(path, samples=BATCH_SIZE * STEPS - 5, seed=0):
         tags=[maybe([f"tag{i}" for i in rng.integers(200, size=rng.integers(4))]) for _ in range(samples)],
         price=pa.array([maybe(x) for x in rng.normal(size=samples)], pa.float32()),
         clicked=rng.integers(2, size=samples),
+        bought=rng.random(samples) < 0.2,
     )
 
 

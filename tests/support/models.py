@@ -10,7 +10,7 @@ from torch import nn
 class Smooth(nn.Module):
     """No ReLU, which could flip on a rounding difference. Its first weights come from its own generator."""
 
-    def __init__(self, dense_dim, feature_dims, hidden=8, dropout=0.0, batch_norm=False):
+    def __init__(self, dense_dim, feature_dims, hidden=8, dropout=0.0, batch_norm=False, outputs=1):
         super().__init__()
         self.features = sorted(feature_dims)
         self.layers = nn.Sequential(
@@ -18,14 +18,14 @@ class Smooth(nn.Module):
             nn.BatchNorm1d(hidden) if batch_norm else nn.Identity(),
             nn.Tanh(),
             nn.Dropout(dropout),
-            nn.Linear(hidden, 1),
+            nn.Linear(hidden, outputs),
         )
         generator = torch.Generator().manual_seed(7)
         for parameter in self.parameters():
             parameter.data.uniform_(-0.5, 0.5, generator=generator)
 
     def forward(self, dense, pooled):
-        return self.layers(torch.cat([dense, *(pooled[name] for name in self.features)], dim=1))[:, 0]
+        return self.layers(torch.cat([dense, *(pooled[name] for name in self.features)], dim=1)).squeeze(1)
 
 
 class Probe(nn.Module):

@@ -56,10 +56,11 @@ class PlainModel:
             for column in table["features"]
         }
         dims = {key: self.tables[name]["dim"] for key, (name, _) in self.features.items()}
-        self.model = Smooth(len(tree["data"]["dense"]), dims)
+        self.model = Smooth(len(tree["data"]["dense"]), dims, **tree["model"].get("options", {}))
         optimizers = {"adam": "Adam", "adamw": "AdamW", "adagrad": "Adagrad", "sgd": "SGD"}
         optimizer = getattr(torch.optim, optimizers[tree["train"].get("optimizer", "adam")])
-        self.optimizer = optimizer(self.model.parameters(), lr=tree["train"].get("lr", 0.001))
+        self.lr, decay = tree["train"].get("lr", 0.001), tree["train"].get("weight_decay")
+        self.optimizer = optimizer(self.model.parameters(), self.lr, **({"weight_decay": decay} if decay else {}))
         self.rows, self.first, self.second, self.losses = {}, {}, {}, []
 
     def logits(self, samples, row_of):
@@ -77,6 +78,10 @@ class PlainModel:
         dense = torch.tensor([[sample[name] or 0.0 for name in self.tree["data"]["dense"]] for sample in samples])
         return self.model(dense, pooled)
 
+    def labels(self, samples):
+        label = self.tree["data"]["label"]
+        return [sample[label] if isinstance(label, str) else [sample[name] for name in label] for sample in samples]
+
     def step(self, samples):
         used = {}
 
@@ -85,7 +90,7 @@ class PlainModel:
                 self.rows[name, row_id] = first_value(0, name, row_id, self.tables[name]["dim"])
             return used.setdefault((name, row_id), self.rows[name, row_id].clone().requires_grad_())
 
-        labels = torch.tensor([float(sample[self.tree["data"]["label"]]) for sample in samples])
+        labels = torch.tensor(self.labels(samples)).float()
         loss = torch.nn.functional.binary_cross_entropy_with_logits(self.logits(samples, row_of), labels)
         self.optimizer.zero_grad()
         loss.backward()
@@ -95,19 +100,41 @@ class PlainModel:
             norm = torch.cat([tensor.grad.flatten() for tensor in everything]).norm()
             for tensor in everything:
                 tensor.grad *= min(1, limit / norm)
+        self.optimizer.param_groups[0]["lr"] = self.lr * self.factor(self.tree["train"])
         self.optimizer.step()
         for key, row in used.items():
-            self.rows[key] = self.rows[key] - self.embedding["lr"] * self.direction(key, row.grad)
+            rule = self.embedding | self.tables[key[0]]
+            move = self.direction(rule, key, row.grad) + rule.get("weight_decay", 0) * self.rows[key]
+            self.rows[key] = self.rows[key] - rule["lr"] * self.factor(self.embedding) * move
 
-    def direction(self, key, gradient):
-        kind, eps, step = self.embedding["optimizer"], self.embedding["eps"], len(self.losses)
+    def factor(self, section):
+        """By PyTorch's own schedulers. A decay needs `decay_steps`."""
+        if not (schedule := section.get("schedule")):
+            return 1
+        warm, steps, final = schedule.get("warmup_steps", 0), schedule["decay_steps"], schedule.get("final", 0)
+        if len(self.losses) <= warm:
+            return len(self.losses) / warm
+        optimizer, kinds = torch.optim.SGD([torch.zeros(1)], lr=1), torch.optim.lr_scheduler
+        scheduler = {
+            "linear": lambda: kinds.LinearLR(optimizer, 1, final, steps),
+            "quadratic": lambda: kinds.PolynomialLR(optimizer, steps, power=2),
+            "cosine": lambda: kinds.CosineAnnealingLR(optimizer, steps, final),
+        }[schedule["decay"]]()
+        for _ in range(min(len(self.losses) - 1 - warm - schedule.get("hold_steps", 0), steps)):
+            optimizer.step()
+            scheduler.step()
+        return scheduler.get_last_lr()[0]
+
+    def direction(self, rule, key, gradient):
+        kind, eps, step = rule["optimizer"], rule["eps"], len(self.losses)
         if kind == "sgd":
             return gradient
-        if kind == "rowwise_adagrad":
-            self.second[key] = self.second.get(key, 0) + gradient.square().mean()
+        square = gradient.square().mean() if "rowwise" in kind else gradient.square()
+        if "adagrad" in kind:
+            self.second[key] = self.second.get(key, 0) + square
             return gradient / (self.second[key].sqrt() + eps)
         self.first[key] = 0.9 * self.first.get(key, 0) + 0.1 * gradient
-        self.second[key] = 0.999 * self.second.get(key, 0) + 0.001 * gradient.square().mean()
+        self.second[key] = 0.999 * self.second.get(key, 0) + 0.001 * square
         return self.first[key] / (1 - 0.9**step) / ((self.second[key] / (1 - 0.999**step)).sqrt() + eps)
 
     def train(self):
@@ -122,4 +149,4 @@ class PlainModel:
         """Logits and labels. An id that was never trained adds zeros."""
         samples = pq.read_table(path).to_pylist()
         logits = self.logits(samples, lambda name, row_id: self.rows.get((name, row_id), 0))
-        return logits.numpy(), [sample[self.tree["data"]["label"]] for sample in samples]
+        return logits.numpy(), self.labels(samples)

@@ -17,6 +17,7 @@ from app.collectives import World
 from app.config import build_config
 from app.errors import TransientError
 from app.storage.layout import UNTRAINED
+from app.storage.precision import widen
 from app.training.checkpointing import Host
 from app.training.job import prepare_job
 from app.training.rank import finish, open_trainer
@@ -24,13 +25,14 @@ from app.training.rank import finish, open_trainer
 CPU = torch.device("cpu")
 
 
-def on_threads(size, work, shard_actors=0):
+def on_threads(size, work, shard_actors=0, hosts=None):
     """Each rank's result. Of several failures, the cause is raised, not the loss of contact that it led to."""
     store, results = dist.HashStore(), queue.SimpleQueue()
 
     def run(rank):
         try:
-            with closing(World(rank, size, store, timeout_seconds=120, shard_actors=shard_actors)) as world:
+            host = hosts[rank] if hosts else "local"
+            with closing(World(rank, size, store, timeout_seconds=120, host=host, shard_actors=shard_actors)) as world:
                 results.put((rank, work(world)))
         except BaseException as error:
             results.put(error)
@@ -51,6 +53,7 @@ class Trained:
     dense: dict
     summary: object
     events: list
+    plan: object
     models: list
 
 
@@ -63,7 +66,7 @@ def rows_of(trainer, keys):
         found = cache.peek(tables, np.array([row_id for _, row_id in wanted], np.int64))
         for key, record in zip(wanted, found, strict=True):
             if record["step"] != UNTRAINED:
-                yield key, (record["weights"].copy(), record["state"].copy())
+                yield key, (widen(record["weights"], cache.bank.layout.dtype), record["state"].copy())
 
 
 def _train_rank(job, world, keys, device, host_of=None):
@@ -71,7 +74,7 @@ def _train_rank(job, world, keys, device, host_of=None):
     host = host_of(world, events.append) if host_of else Host(events.append)
     with open_trainer(job, world, device, host) as trainer:
         summary = finish(trainer, job) if trainer.train() else None
-        return list(rows_of(trainer, keys)), trainer.dense and trainer.dense.model.cpu(), summary, events
+        return list(rows_of(trainer, keys)), trainer.dense and trainer.dense.model.cpu(), summary, events, trainer.plan
 
 
 def _train_process(job, rank, size, path, keys, device):
@@ -79,8 +82,8 @@ def _train_process(job, rank, size, path, keys, device):
     return _train_rank(job, World(rank, size, dist.FileStore(path, size), timeout_seconds=120), keys, device)
 
 
-def train(tree, *overrides, keys=(), device=CPU, processes=False, live=None, host_of=None):
-    """`live` is how many workers there are, if not the most.
+def train(tree, *overrides, keys=(), device=CPU, processes=False, live=None, host_of=None, hosts=None):
+    """`live` is how many workers there are, if not the most. `hosts` has a letter for each rank's machine.
 
     Threads share torch's random generator, so a model that draws from it on several ranks needs processes.
     """
@@ -96,9 +99,13 @@ def train(tree, *overrides, keys=(), device=CPU, processes=False, live=None, hos
                 results = [future.result() for future in futures]
         else:
             work = functools.partial(_train_rank, job, keys=keys, device=device, host_of=host_of)
-            results = on_threads(size, work, cluster.shard_actors)
-    rows = [row for result in results for row in result[0]]
-    assert len(dict(rows)) == len(rows), "a row is on two shards"
+            results = on_threads(size, work, cluster.shard_actors, hosts)
+    rows, first_copies = [row for result in results for row in result[0]], {}
+    places = dict(zip(job.config.tables, results[0][-1].places, strict=True))
+    for key, parts in rows:
+        if (first := first_copies.setdefault(key, parts)) is not parts:
+            assert places[key[0]].replicated, "a row is on two shards"
+            assert all(map(np.array_equal, parts, first)), "two copies of a row differ"
     models = [result[1] for result in results if result[1] is not None]
     dense = models[0].state_dict()
     for model in models[1:]:

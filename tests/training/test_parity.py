@@ -9,11 +9,14 @@ import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
 from app.tracking.events import Progress
+from app.tracking.series import Series
 from tests.support.clicks import STEPS, click_config, write_clicks
 from tests.support.plain import PlainModel
 from tests.support.ranks import assert_same_bits, total, train
 
 TOLERANCE = 1e-5
+SHARDINGS = ["table_wise", "row_wise", "table_row_wise", "replicated"]
+OPTIMIZERS = ["sgd", "rowwise_adagrad", "adagrad", "partial_rowwise_adam", "adam"]
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +75,97 @@ def test_fewer_workers_and_dedicated_shards_agree_with_plain_pytorch(data, devic
     expected = plain(tree)
     layout = f"cluster={{workers: [1, 3], shard_actors: {shard_actors}}}", "storage.cache_size=4KiB"
     assert_same_model(train(tree, *layout, keys=expected.rows, device=device, live=live), expected)
+
+
+def every_pooling(data, sharding, **embedding):
+    """Tables pooled by sum, by mean, and by each with weights."""
+    tree = click_config(data, sharding) | {"embedding": embedding}
+    tree["tables"]["dwell"] = {"dim": 3, "features": ["history"], "weights": {"history": "dwell"}, "sharding": sharding}
+    return tree
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_every_sharding_pooling_and_optimizer_on_two_hosts(data, device, sharding, optimizer):
+    expected = plain(every_pooling(data, "auto", optimizer=optimizer, lr=0.02))
+    trained = train(
+        every_pooling(data, sharding, optimizer=optimizer, lr=0.02),
+        "cluster.workers=4",
+        "train.accumulation_steps=2",
+        "storage.cache_size=16KiB",
+        f"embedding.offload_optimizer_state={(SHARDINGS.index(sharding) + OPTIMIZERS.index(optimizer)) % 2 == 0}",
+        keys=expected.rows,
+        device=device,
+        hosts="aabb",
+    )
+    assert_same_model(trained, expected)
+    assert {place.sharding for place in trained.plan.places} == {sharding}
+    if sharding == "table_row_wise":
+        assert {place.ranks for place in trained.plan.places} == {(0, 1), (2, 3)}
+
+
+@pytest.mark.parametrize(("shard_actors", "hosts"), [(0, "abab"), (0, "aaab"), (4, "aabbcc"), (3, "abbb")])
+def test_all_shardings_in_one_run_clip_and_evaluate(data, device, shard_actors, hosts):
+    tree = every_pooling(data, "auto")
+    tree["train"]["clip_norm"] = 0.2
+    expected = plain(tree)
+    kinds = zip(
+        tree["tables"], ["replicated", "table_row_wise", "row_wise", "table_wise", "table_row_wise"], strict=True
+    )
+    trained = train(
+        tree,
+        *(f"tables.{name}.sharding={sharding}" for name, sharding in kinds),
+        f"cluster={{workers: {len(hosts) - shard_actors}, shard_actors: {shard_actors}}}",
+        f"data.eval={data}",
+        "storage.bulk_init_chunk_size=1KiB",
+        keys=expected.rows,
+        device=device,
+        hosts=hosts,
+    )
+    assert_same_model(trained, expected)
+    assert trained.summary.eval["auc"] == pytest.approx(roc_auc_score(*expected.score(data)[::-1]), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dense"),
+    [
+        ({"decay": "cosine", "warmup_steps": 3, "final": 0.1}, {"decay": "linear", "hold_steps": 4, "final": 0.2}),
+        ({"decay": "quadratic"}, {"decay": "cosine", "warmup_steps": 5}),
+    ],
+)
+def test_schedules_weight_decay_and_a_table_s_own_rule(data, device, rows, dense):
+    tree = every_pooling(data, "auto", weight_decay=0.3, schedule=rows | {"decay_steps": 12})
+    tree["train"] |= {"optimizer": "adamw", "weight_decay": 0.2, "schedule": dense | {"decay_steps": 10}}
+    tree["tables"]["user"] |= {"optimizer": "adam", "lr": 0.01}
+    tree["tables"]["tag_sum"] |= {"optimizer": "sgd", "weight_decay": 0}
+    tree["tables"]["dwell"] |= {"optimizer": "adagrad", "dim": 1}
+    expected = plain(tree)
+    layout = "cluster.workers=2", "train.accumulation_steps=2", "storage.cache_size=5KiB"
+    assert_same_model(train(tree, *layout, keys=expected.rows, device=device), expected)
+
+
+def test_several_labels_train_together_and_each_is_scored(data, device):
+    tree = click_config(data)
+    tree["data"]["label"], tree["model"]["options"] = ["clicked", "bought"], {"outputs": 2}
+    expected = plain(tree)
+    trained = train(tree, "cluster.workers=3", f"data.eval={data}", keys=expected.rows, device=device)
+    assert_same_model(trained, expected)
+    logits, labels = map(np.array, expected.score(data))
+    aucs, scores = roc_auc_score(labels, logits, average=None), trained.summary.eval
+    assert [scores["labels"][name]["auc"] for name in ("clicked", "bought")] == pytest.approx(aucs, abs=1e-4)
+    assert scores["auc"] == pytest.approx(aucs.mean(), abs=1e-4)
+    points = {name: value for name, value, _ in Series(0).points(trained.summary)}
+    assert points["eval/bought/logloss"] == pytest.approx(log_loss(labels[:, 1], 1 / (1 + np.exp(-logits[:, 1]))))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_sixteen_bit_rows_follow_the_float32_loss(data, device, dtype):
+    expected = plain(every_pooling(data, "auto"))
+    tree = every_pooling(data, "row_wise", dtype=dtype)
+    trained = train(tree, "cluster.workers=2", f"data.eval={data}", "storage.cache_size=3KiB", device=device)
+    losses = [loss for event in trained.events if isinstance(event, Progress) for loss in event.losses]
+    assert 0 < np.abs(np.subtract(losses, expected.losses)).max() < torch.finfo(getattr(torch, dtype)).eps / 4
+    assert trained.summary.eval["auc"] == pytest.approx(roc_auc_score(*expected.score(data)[::-1]), abs=0.003)
 
 
 @pytest.mark.parametrize("clip_norm", [None, 0.2])

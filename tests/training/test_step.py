@@ -9,6 +9,7 @@ import pytest
 from app.collectives import Channel
 from app.errors import EmbankError, InputError
 from app.sizes import parse_size
+from app.training.meter import Meter
 from tests.support.clicks import click_config, write, write_clicks
 from tests.support.plain import first_value
 from tests.support.ranks import total, train
@@ -33,7 +34,7 @@ def probe(folder, ids, gradients, **table):
     }
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "rowwise_adagrad", "partial_rowwise_adam"])
+@pytest.mark.parametrize("optimizer", ["sgd", "rowwise_adagrad", "adagrad", "partial_rowwise_adam", "adam"])
 def test_opposite_gradients_in_two_micro_batches_move_nothing(tmp_path, optimizer):
     tree = probe(tmp_path, [7, 7], [1, -1])
     trained = train(tree, "train.accumulation_steps=2", f"embedding.optimizer={optimizer}", keys=[("t", 7)])
@@ -64,7 +65,7 @@ def test_eleven_samples_on_three_workers_each_count_once(tmp_path):
     assert [trained.rows[key][0] for key in keys] == pytest.approx([-1] * 11)
 
 
-@pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "table_row_wise", "replicated"])
 def test_steps_workers_and_shards_without_ids_do_not_hang(tmp_path, device, sharding):
     tree = probe(tmp_path, pa.array([[], None, [], [5], [], [], []], IDS), [1] * 7, sharding=sharding, pooling="mean")
     trained = train(tree, "cluster.workers=3", "train.batch_size=3", keys=[("t", 5)], device=device)
@@ -114,9 +115,9 @@ def test_the_cache_size_that_the_error_suggests_is_enough(tmp_path):
 def test_the_cache_counts_state_that_grows_with_the_row(tmp_path):
     tree, adam = probe(tmp_path, [1, 2, 3], [1, 1, 1], dim=10), "embedding.optimizer=partial_rowwise_adam"
     with pytest.raises(InputError, match=f"needs {3 * 4 * (10 + 11)} bytes"):
-        train(tree, adam, "storage.cache_size=1")
+        train(tree, adam, "storage={cache_size: 1, check_fit: false}")
     with pytest.raises(InputError, match=f"needs {3 * 4 * 10} bytes"):
-        train(tree, adam, "storage.cache_size=1", "embedding.offload_optimizer_state=false")
+        train(tree, adam, "storage={cache_size: 1, check_fit: false}", "embedding.offload_optimizer_state=false")
 
 
 @pytest.mark.parametrize(("offloaded", "numbers"), [(True, 21), (False, 10)])
@@ -150,3 +151,32 @@ def test_a_step_has_one_dense_all_reduce_however_many_micro_batches(tmp_path, mo
     )
     parameters = sum(tensor.numel() for tensor in trained.dense.values())
     assert sum(size >= parameters for size in sizes) == trained.summary.steps == 6
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_updates_too_small_for_sixteen_bits_add_up(tmp_path, device, dtype):
+    ones = write(tmp_path / "ones.parquet", id=[7], embedding=[[1.0] * 1024])
+    tree = probe(tmp_path, [7] * 200, [0.0001 / 200] * 200, dim=1024, init_from=ones, dtype=dtype)
+    row = train(tree, "train.batch_size=1", keys=[("t", 7)], device=device).rows["t", 7]
+    assert row.mean() == pytest.approx(0.98, abs=0.001)
+
+
+def test_a_step_s_collectives_do_not_grow_with_the_tables(tmp_path, monkeypatch):
+    calls, real = [], Channel._run
+    monkeypatch.setattr(Channel, "_run", lambda self, kind, *rest: calls.append(kind) or real(self, kind, *rest))
+    tree, kinds = (
+        click_config(write_clicks(tmp_path / "t.parquet")),
+        ["table_wise", "row_wise", "table_row_wise", "replicated"],
+    )
+
+    def collectives(tables, steps):
+        calls.clear()
+        tree["tables"] = {
+            f"t{i}": {"dim": 1 + i, "features": ["history"], "sharding": kinds[i % 4]} for i in range(tables)
+        }
+        monkeypatch.setattr(Meter, "is_due", lambda self: False)
+        train(tree, "cluster.workers=4", f"train.max_steps={steps}", hosts="aabb")
+        return len(calls)
+
+    # On each rank: two to deal samples, two to route ids, two each way for vectors, and two all-reduces.
+    assert collectives(4, 3) - collectives(4, 2) == collectives(20, 3) - collectives(20, 2) == 4 * 10

@@ -38,7 +38,9 @@ def is_alive(member):
 def test_two_workers_become_one_and_then_three(cluster, nodes, tmp_path, monkeypatch, shard_actors):
     monkeypatch.syspath_prepend(tmp_path)
     placement = f", shard_actors: {shard_actors}, shard_resources: {{ssd: 1}}" if shard_actors else ""
-    run = WatchedRun(tmp_path, f"cluster={{workers: [1, 3], cpus_per_worker: 1{placement}}}")
+    shardings = [f"tables.{name}.sharding=table_row_wise" for name in ("item", "tag_mean")]
+    shardings += ["tables.user.sharding=replicated", "tables.tag_sum.sharding=row_wise"]
+    run = WatchedRun(tmp_path, f"cluster={{workers: [1, 3], cpus_per_worker: 1{placement}}}", *shardings)
     doomed = nodes.enter_context(ExitStack())
     nodes.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 1))
     doomed.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 1))
@@ -48,6 +50,9 @@ def test_two_workers_become_one_and_then_three(cluster, nodes, tmp_path, monkeyp
         run.wait_for(driver, workers=1)
         nodes.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 2))
         three = run.wait_for(driver, workers=3)
+        # The workers are now on two nodes, as one and two. The shard actors share the head.
+        spans = sorted(len(three["placement"][name]["ranks"]) for name in ("item", "tag_mean"))
+        assert spans == ([2, 2] if shard_actors else [1, 2])
         if shard_actors:
             assert three["shards"] == two["shards"]
             assert psutil.Process(two["shards"][0]["pid"]).cmdline()[0].startswith("ray::Shard")

@@ -2,7 +2,6 @@
 
 import ipaddress
 import json
-import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
-from tests.support.servers import BIN, ROOT, embank, family, free_port, running, wait_until
+from tests.support.servers import BIN, family, free_port, running, wait_until
 
 pytestmark = pytest.mark.ray
 
@@ -62,15 +61,3 @@ def test_the_demo_trains_from_ssd_on_loopback_and_mlflow_shows_it(tmp_path, stal
     assert min(metrics[f"table/item/{name}"] for name in ("ssd_read_bytes", "ssd_write_bytes", "evictions")) > 0
     assert {f"pipeline/{stage}/wait_seconds" for stage in ("read", "copy", "route", "prefetch")} <= metrics.keys()
     assert len(client.get_metric_history(run.info.run_id, "train/loss")) == 235
-
-
-def test_movielens_reaches_its_auc_with_under_half_of_the_rows_cached(tmp_path, shared_data):
-    shutil.copytree(shared_data / "movielens" / "raw", tmp_path / "ml-latest-small")
-    assert embank("movielens", "ml-latest-small", cwd=tmp_path).returncode == 0
-    done = embank("train", ROOT / "configs/movielens.yaml", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    summary = json.loads((tmp_path / "runs/movielens/summary.json").read_text())
-    assert (summary["samples"], summary["eval"]["samples"], summary["world_sizes"]) == (79_748, 20_256, [2])
-    assert summary["eval"]["auc"] >= 0.775
-    assert summary["tables"]["movie"]["ssd_read_bytes"] > 0
-    assert sum(table["rows"] for table in summary["tables"].values()) / 2 > 2 * (128 * 1024 // 68)

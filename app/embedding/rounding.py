@@ -1,0 +1,62 @@
+"""Seeded stochastic rounding to 16 bits, without which small updates would be lost."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from app.config.schema import LARGEST_WEIGHT
+from app.hashing import GOLDEN, MIX_FIRST, MIX_SECOND, U64, mix
+from app.jit import kernel
+
+
+class Grid(NamedTuple):
+    """A type's numbers, in terms of float32's biased exponents."""
+
+    mantissa_bits: int
+    least_exponent: int
+    """Below it, the numbers are evenly spaced."""
+    largest: float
+
+
+GRIDS = {
+    torch.float16: Grid(10, 113, LARGEST_WEIGHT["float16"]),
+    torch.bfloat16: Grid(7, 8, LARGEST_WEIGHT["bfloat16"]),
+}
+
+
+def round_tensor(rows: Tensor, noise: Tensor, grid: Grid) -> Tensor:
+    """Each number moves to a neighbour on the grid, with the chances that keep its expected value."""
+    exponents = ((rows.view(torch.int32) >> 23) & 255).clamp(min=grid.least_exponent)
+    spacing = ((exponents - grid.mantissa_bits) << 23).view(torch.float32)
+    # `mix`, in the signed arithmetic that torch has.
+    x = noise[:, None] + torch.arange(1, rows.shape[1] + 1, device=rows.device) * _signed(GOLDEN)
+    x = (x ^ _shifted(x, 30)) * _signed(MIX_FIRST)
+    x = (x ^ _shifted(x, 27)) * _signed(MIX_SECOND)
+    draws, units = _shifted(x, 40).float() / 2**24, rows / spacing
+    below = units.floor()
+    return ((below + (draws < units - below)) * spacing).clamp(-grid.largest, grid.largest)
+
+
+def _signed(number: np.uint64) -> int:
+    return int(number.view(np.int64))
+
+
+def _shifted(x: Tensor, bits: int) -> Tensor:
+    return (x >> bits) & (2 ** (64 - bits) - 1)
+
+
+@kernel
+def round_array(rows: np.ndarray, noise: np.ndarray, grid: Grid) -> None:
+    """The same, in place."""
+    largest = np.float32(grid.largest)
+    for i in range(len(rows)):
+        row, stream = rows[i], U64(noise[i])
+        for column in range(len(row)):
+            exponent = max(int(np.float32(row[column]).view(np.int32) >> 23) & 255, grid.least_exponent)
+            spacing = np.int32((exponent - grid.mantissa_bits) << 23).view(np.float32)
+            draw = np.float32(np.int32(mix(stream + U64(column + 1) * GOLDEN) >> U64(40))) / np.float32(2**24)
+            units = row[column] / spacing
+            below = np.floor(units)
+            row[column] = min(max((below + np.float32(draw < units - below)) * spacing, -largest), largest)

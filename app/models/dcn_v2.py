@@ -1,0 +1,46 @@
+"""DCN-v2 as in MLPerf's DLRM-DCNv2: a bottom MLP, cross layers over all vectors, and an MLP on top."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from app.models.layers import mlp
+
+
+class DCNv2(nn.Module):
+    """A cross layer computes `x0 * (W V x + b) + x`, where V has `rank` rows. Without a rank, W is square."""
+
+    def __init__(
+        self,
+        dense_dim: int,
+        feature_dims: dict[str, int],
+        bottom: Sequence[int] = (256, 64),
+        top: Sequence[int] = (512, 256),
+        cross_layers: int = 3,
+        rank: int | None = 64,
+        *,
+        labels: int = 1,
+    ) -> None:
+        super().__init__()
+        for name, count in (("cross_layers", cross_layers), ("rank", 1 if rank is None else rank)):
+            if type(count) is not int or count < 1:
+                raise ValueError(f"{name} is {count!r}. It must be a whole number above 0")
+        self.features = list(feature_dims)
+        self.bottom = mlp("bottom", dense_dim, bottom) if dense_dim else None
+        width = sum(feature_dims.values()) + ([dense_dim, *bottom][-1] if dense_dim else 0)
+        self.cross = nn.ModuleList(
+            nn.Sequential(
+                nn.Linear(width, rank, bias=False) if rank else nn.Identity(), nn.Linear(rank or width, width)
+            )
+            for _ in range(cross_layers)
+        )
+        self.top = mlp("top", width, top)
+        self.output = nn.Linear([width, *top][-1], labels)
+
+    def forward(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
+        vectors = [pooled[feature] for feature in self.features]
+        x = first = torch.cat(vectors if self.bottom is None else [self.bottom(dense), *vectors], dim=1)
+        for layer in self.cross:
+            x = torch.addcmul(x, first, layer(x))
+        return self.output(self.top(x)).squeeze(1)

@@ -1,0 +1,36 @@
+"""DeepFM: the sum of a linear term, a factorisation machine and an MLP, over the same vectors."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from app.models.layers import mlp, projections
+
+
+class DeepFM(nn.Module):
+    """An id's first-order weight is a linear function of its row, so that it needs no table of its own.
+
+    The dense columns, and vectors of other widths, are projected to the widest table's for the factorisation machine.
+    Each label weighs the machine's columns in its own way, starting from their plain sum.
+    """
+
+    def __init__(
+        self, dense_dim: int, feature_dims: dict[str, int], top: Sequence[int] = (512, 256), *, labels: int = 1
+    ) -> None:
+        super().__init__()
+        self.features, width = list(feature_dims), max(feature_dims.values())
+        self.projections = projections(list(feature_dims.values()), width)
+        self.dense_field = nn.Linear(dense_dim, width, bias=False) if dense_dim else None
+        inputs = dense_dim + sum(feature_dims.values())
+        self.linear, self.pairs = nn.Linear(inputs, labels, bias=False), nn.Parameter(torch.ones(width, labels))
+        self.top = mlp("top", inputs, top)
+        self.output = nn.Linear([inputs, *top][-1], labels)
+
+    def forward(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
+        vectors = [pooled[feature] for feature in self.features]
+        fields = [project(x) for project, x in zip(self.projections, vectors, strict=True)]
+        stacked = torch.stack(fields if self.dense_field is None else [*fields, self.dense_field(dense)], dim=1)
+        products = (stacked.sum(dim=1).square() - stacked.square().sum(dim=1)) / 2  # Summed over all pairs of fields.
+        flat = torch.cat([dense, *vectors], dim=1)
+        return (self.linear(flat) + products @ self.pairs + self.output(self.top(flat))).squeeze(1)

@@ -1,0 +1,111 @@
+"""What a planned run will miss, evict and store, worked out from the popularity of its rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from app.embedding.banks import Reuse, divide_cache
+from app.planning.profile import Profile
+from app.sharding.plan import Plan
+from app.storage.store import MAX_RECORDS_PER_ROW, MIN_SEGMENT_BYTES
+
+_FILL_STEPS = np.logspace(0, 10, 401)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """One shard's totals so far, for each table."""
+
+    misses: np.ndarray
+    evictions: np.ndarray
+    evicted_rows: np.ndarray
+    """Distinct rows among the evictions."""
+
+
+class Forecast:
+    """Arrays are [tables]."""
+
+    def __init__(self, plan: Plan, profile: Profile) -> None:
+        self.plan, self.profile, config = plan, profile, plan.config
+        self.steps, self._batch = config.train.steps(profile.samples), min(config.train.batch_size, profile.samples)
+        self.samples = min(self.steps * self._batch, profile.samples * config.train.epochs)
+        layouts = {table: bank.layout for bank in plan.banks for table in bank.tables.tolist()}
+        self.layouts = [layouts[table] for table in range(len(config.tables))]
+        self.row_bytes, self.record_bytes, self.whole_bytes = np.array(
+            [[layout.row_bytes, layout.record.itemsize, layout.whole.itemsize] for layout in self.layouts]
+        ).T
+        self.frozen = np.array([table.frozen for table in config.tables.values()])
+        bulk = [(table.rows or 0) * bool(config.storage.bulk_init_chunk_size) for table in config.tables.values()]
+        self.preloaded = np.maximum(np.array(bulk, float) * ~self.frozen, profile.pretrained)
+        """Rows that are written to SSD before the first step."""
+        self.used = profile.rows_by_rate(self.samples).sum(axis=1)
+
+    def rows(self, used: np.ndarray) -> np.ndarray:
+        """The rows that count, when training uses so many."""
+        return np.maximum(used * ~self.frozen, self.profile.pretrained)
+
+    def reuse(self, rank: int) -> Reuse:
+        """Of the rows that the run uses at all."""
+        rates, samples = self.profile.rates, min(self.samples, self.profile.samples)
+        chances = np.minimum(np.expm1(-rates * self._batch) / np.expm1(-rates * samples), 1)
+        return Reuse(chances, self.profile.rows_by_rate(samples) * self.plan.shares(rank)[:, None])
+
+    def step_bytes(self, rank: int) -> float:
+        """The cache that one step needs."""
+        return self.profile.step_rows * self.plan.shares(rank) @ self.row_bytes
+
+    def capacities(self, rank: int, cache_size: int) -> list[int]:
+        """Each bank's slots, in a cache that holds at least a step."""
+        banks, rows = self.plan.banks_on(rank), self.profile.step_rows * self.plan.shares(rank)
+        needed = [min(int(rows[np.unique(bank.tables)].sum()), bank.most_rows) for bank in banks]
+        return divide_cache(max(cache_size, int(self.step_bytes(rank)) + 1), banks, needed, self.reuse(rank))
+
+    def traffic(self, rank: int, cache_size: int, steps: float) -> Traffic:
+        totals, reuse = np.zeros((3, len(self.layouts))), self.reuse(rank)
+        rows = self.profile.popularity * self.plan.shares(rank)[:, None]
+        chances, first_epoch = (
+            -np.expm1(-self.profile.rates * self._batch),
+            min(steps, self.profile.samples / self._batch),
+        )
+        for bank, capacity in zip(self.plan.banks_on(rank), self.capacities(rank, cache_size), strict=True):
+            own = np.unique(bank.tables)
+            # Later epochs bring no new rows, and use each of the first's again.
+            first = _run_cache(rows[own], chances, capacity, first_epoch, cold=True)
+            later = _run_cache(reuse.rows[own], reuse.chances, capacity, steps - first_epoch, cold=False)
+            totals[:2, own], totals[2, own] = first[:2] + later[:2], np.maximum(first[2], later[2])
+        return Traffic(*totals)
+
+    def ssd_bytes(self, rank: int, traffic: Traffic) -> np.ndarray:
+        """The most that each table takes under `storage.dir`."""
+        preloaded = self.preloaded * self.plan.shares(rank)
+        sizes = (preloaded + traffic.evictions * ~self.frozen) * self.record_bytes
+        live = np.maximum(preloaded, traffic.evicted_rows * ~self.frozen) * self.record_bytes
+        for bank in self.plan.banks_on(rank):  # Compaction looks at a bank as a whole.
+            own = np.unique(bank.tables)
+            if sizes[own].sum() > (most := MAX_RECORDS_PER_ROW * live[own].sum() + MIN_SEGMENT_BYTES):
+                sizes[own] = most * live[own] / max(live[own].sum(), 1)
+        return sizes
+
+
+def popular_share(rows: np.ndarray, capacity: int) -> np.ndarray:
+    """How much of each group of rows, in ascending order of popularity, a cache of the most popular holds."""
+    more_popular = np.cumsum(rows[::-1])[::-1] - rows
+    return np.clip((capacity - more_popular) / (rows + 1e-9), 0, 1)
+
+
+def _run_cache(rows: np.ndarray, chances: np.ndarray, capacity: int, steps: float, cold: bool) -> np.ndarray:
+    """The fields of Traffic, for `rows[table, k]` rows that each step uses with `chances[k]`, in ascending order.
+
+    Once it is full, the cache misses halfway between one that keeps the latest rows and one that keeps the most
+    popular. The first keeps a row for as long as it took to fill (Che's approximation).
+    """
+    every, absent = rows.sum(axis=0), np.log1p(-np.minimum(chances, 1 - 1e-12))
+    fill = float(np.interp(capacity, -np.expm1(absent * _FILL_STEPS[:, None]) @ every, _FILL_STEPS, right=np.inf))
+    filling = min(fill, steps) if cold else 0
+    first_uses = rows @ -np.expm1(absent * filling)
+    if fill == np.inf or filling == steps:
+        return np.stack([first_uses, 0 * first_uses, 0 * first_uses])
+    unpopular = 1 - popular_share(every, capacity)
+    misses_of_a_row = chances * (np.exp(absent * fill) + unpopular) / 2 * (steps - filling)
+    evictions = rows @ misses_of_a_row
+    return np.stack([first_uses + evictions, evictions, rows @ -np.expm1(-misses_of_a_row)])

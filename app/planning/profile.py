@@ -1,0 +1,92 @@
+"""What a sample of the training data says about each table."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from app.config import Config
+from app.data.batch import Batch, Jagged
+from app.data.decode import Decoder
+from app.data.files import GroupReader, RowGroup
+from app.data.order import windows
+from app.embedding.distinct import Distinct
+from app.hashing import derive_seed, permutation
+from app.planning.popularity import RATES, fewest_ids, fit_popularity
+from app.sharding.plan import PARTITIONS, partitions_of
+
+SAMPLE_IDS = 2**22
+_FIRST_ROWS, _DECODE_ROWS, _STREAMS, _BLOCKS = 64, 4096, 16, 32
+
+
+@dataclass(frozen=True)
+class Profile:
+    samples: int
+    """In an epoch."""
+    sampled: int
+    rates: np.ndarray
+    """Uses of a row per sample: [rates]."""
+    popularity: np.ndarray
+    """How many rows have each rate: [tables, rates]."""
+    seen: np.ndarray
+    """How many rows were in 0, 1, 2... of the sample's blocks: [tables, counts]."""
+    lookups: np.ndarray
+    """Ids per sample: [tables, partitions]."""
+    step_rows: np.ndarray
+    """Distinct rows in a step: [tables]."""
+    pretrained: np.ndarray
+    """Rows in `init_from`: [tables]."""
+
+    def rows_by_rate(self, samples: float) -> np.ndarray:
+        """The rows that so many samples use: [tables, rates]."""
+        return self.popularity * -np.expm1(-self.rates * min(samples, self.samples))
+
+    def fewest_rows(self, samples: int) -> np.ndarray:
+        return np.array([fewest_ids(seen, min(samples, self.samples) / self.sampled) for seen in self.seen])
+
+
+def take_profile(
+    config: Config, groups: Sequence[RowGroup], pretrained: Mapping[str, Sequence[RowGroup]], most_ids: int = SAMPLE_IDS
+) -> Profile:
+    """It depends on nothing that a resumed run may change, other than `rows`."""
+    ids, samples = _sample(config, groups, most_ids), sum(group.rows for group in groups)
+    tables, table_of = len(config.tables), np.array([feature.table_number for feature in config.features], np.int32)
+    rows, blocks = Distinct.of(ids, table_of), min(_BLOCKS, len(ids))
+
+    def per_table(columns: np.ndarray, width: int, weights: np.ndarray | None = None) -> np.ndarray:
+        return np.bincount(rows.tables * width + columns, weights, tables * width).reshape(tables, width)
+
+    counts = np.zeros(len(rows), np.int64)
+    for start, stop in itertools.pairwise(ids.starts[np.arange(blocks + 1) * len(ids) // blocks]):
+        counts[rows.row_of_id[start:stop]] += 1  # Once for each row, however often it is named.
+    seen, rates = per_table(counts, blocks + 1), RATES * blocks / len(ids)
+    limits = [table.rows or np.inf for table in config.tables.values()]
+    popularity = np.stack(list(map(fit_popularity, seen, limits)))
+    lookups = per_table(partitions_of(rows.ids), PARTITIONS, np.bincount(rows.row_of_id)) / len(ids)
+
+    if (batch := min(config.train.batch_size, samples)) <= len(ids):
+        step = permutation(len(ids), 0)[:batch] if config.data.shuffle else np.arange(batch)
+        step_rows = np.bincount(Distinct.of(ids.take(step), table_of).tables, minlength=tables).astype(float)
+    else:
+        step_rows = popularity @ -np.expm1(-rates * batch)
+    loaded = np.array([sum(group.rows for group in pretrained.get(name, [])) for name in config.tables])
+    return Profile(samples, len(ids), rates, popularity, seen, lookups, step_rows, loaded)
+
+
+def _sample(config: Config, groups: Sequence[RowGroup], most_ids: int) -> Jagged:
+    """Stretches from the start of the row groups that a shuffled run begins with."""
+    decoder = Decoder(config)
+    reader = GroupReader(decoder.columns)
+
+    def read(group: RowGroup, rows: int) -> list[Batch]:
+        pieces = reader.pieces(group, size := min(rows, _DECODE_ROWS))
+        return [
+            decoder.decode(records.slice(0, group.first_row + rows - first), group.path, first)
+            for first, records in itertools.islice(pieces, -(-rows // size))
+        ]
+
+    first = read(groups[0], _FIRST_ROWS)[0].ids
+    size = max(most_ids * len(first) // (len(first.values) + first.lengths.size), _FIRST_ROWS)
+    window = next(windows(groups, size, _STREAMS, derive_seed(config.run.seed, "epoch", 0)))
+    return Jagged.concat([batch.ids for piece in window.pieces for batch in read(piece.group, piece.rows)])

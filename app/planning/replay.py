@@ -1,0 +1,87 @@
+"""Replays a run's first steps through miniature caches, which corrects the forecast for the data's real order."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from app.collectives import Channel, World
+from app.data.files import RowGroup
+from app.data.reader import Reader
+from app.embedding.distinct import Distinct
+from app.embedding.slots import Slots
+from app.hashing import GOLDEN, U64
+from app.planning.forecast import Forecast, Traffic
+from app.sharding.plan import partitions_of
+from app.storage.index import Index
+
+_MOST_IDS, _MOST_STEPS, _MOST_CACHE_STEPS = 2**27, 2000, 100_000
+_STEP_ROWS = 8192
+
+
+class Replay:
+    """Only the rows whose hash is below a threshold are followed, through caches that are smaller in proportion."""
+
+    def __init__(self, forecast: Forecast, groups: Sequence[RowGroup], sizes: int) -> None:
+        self._forecast, plan, profile = forecast, forecast.plan, forecast.profile
+        config = replace(
+            plan.config, cluster=replace(plan.config.cluster, shard_actors=0, shard_labels={}, shard_resources={})
+        )
+        ids = config.train.batch_size * (profile.lookups.sum() + len(config.features))
+        budget = min(_MOST_IDS / ids, _MOST_STEPS, _MOST_CACHE_STEPS / (sizes * plan.ranks * len(plan.banks)))
+        self.steps = min(max(int(budget), 4), forecast.steps)
+        self._share = min(1, _STEP_ROWS / max(profile.step_rows.sum(), 1))
+        table_of = np.array([feature.table_number for feature in config.features], np.int32)
+        self._trace, uses = [], np.zeros(len(config.tables))
+        for share in itertools.islice(Reader(config, groups, Channel(World(), "replay"), training=True), self.steps):
+            rows = Distinct.of(share.batch.ids, table_of)
+            uses += np.bincount(rows.tables, minlength=len(uses))
+            followed = (
+                (rows.ids.view(U64) + rows.tables.astype(U64) * U64(2**40 + 1)) * GOLDEN >> U64(40)
+            ) < 2**24 * self._share
+            self._trace.append((rows.tables[followed], rows.ids[followed], partitions_of(rows.ids[followed])))
+        self.uses = uses * forecast.steps / self.steps
+        """Each table's distinct rows per step, summed over the run."""
+        seen = Index(max_load=0.5, growth=2)
+        firsts = [tables[seen.put(tables, row_ids, np.zeros(len(tables))) < 0] for tables, row_ids, _ in self._trace]
+        so_far = profile.rows_by_rate(self.steps * config.train.batch_size).sum(axis=1)
+        # Where few rows were followed, the profile knows better.
+        counts = self._tally(np.concatenate(firsts))
+        trust = counts * self._share / (counts * self._share + 1000 * (1 - self._share) + 1e-9)
+        self.used = forecast.used * (1 - trust + trust * counts / np.maximum(so_far, 1e-9))
+        """Each table's distinct rows in the run."""
+
+    def traffic(self, rank: int, cache_size: int) -> Traffic:
+        """Steps past the replay follow the forecast, scaled by how it compared with the replay's second half."""
+        forecast, half = self._forecast, self.steps // 2
+        owned, replayed = forecast.plan.owners(rank) == rank, np.zeros((2, 3, len(self.uses)))
+        for bank, capacity in zip(forecast.plan.banks_on(rank), forecast.capacities(rank, cache_size), strict=True):
+            mine = owned & np.isin(np.arange(len(owned)), bank.tables)[:, None]
+            picks = [mine[tables, partitions] for tables, _, partitions in self._trace]
+            slots = Slots(max(round(capacity * self._share), *(int(pick.sum()) for pick in picks)))
+            evicted_before = Index(max_load=0.5, growth=2)
+            for step, ((tables, ids, _), pick) in enumerate(zip(self._trace, picks, strict=True)):
+                replayed[int(step >= half)] += self._use(slots, evicted_before, tables[pick], ids[pick])
+        early, late, whole = (
+            np.array(list(vars(forecast.traffic(rank, cache_size, steps)).values()))
+            for steps in (half, self.steps, forecast.steps)
+        )
+        doubt = 100 / self._share
+        correction = np.clip((replayed[1, 0] + doubt) / (late[0] - early[0] + doubt), 0.5, 2)
+        return Traffic(*(replayed.sum(axis=0) + np.maximum(whole - late, 0) * correction))
+
+    def _use(self, slots: Slots, evicted_before: Index, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        found = slots.find(tables, ids)
+        missing = found < 0
+        slots.pin(found[~missing])
+        empty, victims = slots.claim(int(missing.sum()))
+        evicted = slots.tables[victims]
+        first_time = evicted_before.put(evicted, slots.ids[victims], np.zeros(len(victims))) < 0
+        found[missing] = np.concatenate([empty, victims])
+        slots.assign(found[missing], tables[missing], ids[missing])
+        slots.unpin(found)
+        return np.stack([self._tally(part) for part in (tables[missing], evicted, evicted[first_time])])
+
+    def _tally(self, tables: np.ndarray) -> np.ndarray:
+        return np.bincount(tables, minlength=len(self._forecast.layouts)) / self._share

@@ -1,0 +1,20 @@
+"""Converts weights between float32 and the type that they are stored in."""
+
+import numpy as np
+
+
+def narrow(weights: np.ndarray, dtype: str) -> np.ndarray:
+    """Rounds to the nearest, ties to even. 16-bit weights come back as their bits."""
+    if dtype == "float32":
+        return weights
+    if dtype == "float16":
+        return weights.astype(np.float16).view(np.int16)
+    bits = weights.view(np.uint32)
+    return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.int16)
+
+
+def widen(stored: np.ndarray, dtype: str) -> np.ndarray:
+    """Contiguous float32 weights."""
+    if dtype == "bfloat16":
+        return (stored.astype(np.int32) << 16).view(np.float32)
+    return stored.view(dtype).astype(np.float32, order="C")

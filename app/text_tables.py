@@ -1,0 +1,17 @@
+"""The look of the tables that commands print."""
+
+from collections.abc import Sequence
+
+from rich.table import Table
+
+
+def make_table(words: Sequence[str], numbers: Sequence[str]) -> Table:
+    """Takes the headings of the columns of each kind."""
+    table = Table(*words, box=None, pad_edge=False)
+    for heading in numbers:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"

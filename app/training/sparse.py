@@ -1,0 +1,61 @@
+"""The sparse half of a step, over all ranks: pooling forward, and gradients back to the rows."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from app.collectives import Channel
+from app.embedding.banks import Bank
+from app.sharding.exchange import Exchange
+from app.sharding.plan import Plan
+from app.training.dense import squared_norm
+from app.training.inputs import Step
+
+
+class SparseModel:
+    """`trainers` joins the ranks that have samples, and is None on the others."""
+
+    def __init__(self, plan: Plan, channel: Channel, trainers: Channel | None, device: torch.device) -> None:
+        self._banks, self._rank, self._trainers = plan.banks, channel.rank, trainers
+        self._exchange, self._keys = Exchange(plan, channel, device), [feature.key for feature in plan.config.features]
+
+    def pool(self, step: Step, round_: int) -> list[Tensor]:
+        """The sums of this rank's bags in a round, for each bank."""
+        partial = [
+            lookup.pool(*self._samples(bank, step, round_))
+            for bank, lookup in zip(self._banks, step.lookups, strict=True)
+        ]
+        return self._exchange.forward(partial, step.share.cut.sizes[round_].tolist())
+
+    def by_feature(self, step: Step, round_: int, sums: Sequence[Tensor]) -> dict[str, Tensor]:
+        """The model's input. Shards only sum: a mean is taken here, once the parts of a bag have been added up."""
+        pooled: dict[str, Tensor] = {}
+        samples = slice(*step.share.cut.round_in_share(round_, self._rank))
+        for bank, vectors, scale in zip(self._banks, sums, step.scales, strict=True):
+            vectors = vectors if scale is None else vectors * scale[samples]
+            pooled.update(zip((feature.key for feature in bank.features), vectors.unbind(1), strict=True))
+        return {key: pooled[key] for key in self._keys}
+
+    def accumulate(self, step: Step, round_: int, sums: Sequence[Tensor]) -> None:
+        """Adds the gradients that the sums have received to those of their rows."""
+        gradients = [torch.zeros_like(bank) if bank.grad is None else bank.grad for bank in sums]
+        gradients = self._exchange.backward(gradients, step.share.cut.sizes[round_].tolist())
+        for bank, lookup, gradient in zip(self._banks, step.lookups, gradients, strict=True):
+            if not bank.frozen:
+                lookup.accumulate(*self._samples(bank, step, round_), gradient)
+
+    def reduce(self, step: Step) -> Tensor | float:
+        """Sums the gradients of replicated rows. Returns this rank's part of all rows' squared gradient norm."""
+        trained = [pair for pair in zip(self._banks, step.lookups, strict=True) if not pair[0].frozen]
+        copies = [lookup.gradients.view(-1) for bank, lookup in trained if bank.replicated]
+        if copies and self._trainers:
+            totals = self._trainers.sum(torch.cat(copies))
+            for gradients, total in zip(copies, totals.split(list(map(len, copies))), strict=True):
+                gradients.copy_(total)
+        return sum(squared_norm(lookup.gradients) for bank, lookup in trained if self._rank == 0 or not bank.replicated)
+
+    def _samples(self, bank: Bank, step: Step, round_: int) -> tuple[int, int]:
+        """A replicated bank pools this rank's samples alone."""
+        cut = step.share.cut
+        return cut.round_in_share(round_, self._rank) if bank.replicated else cut.round_in_step(round_)
