@@ -30,7 +30,8 @@ def restore_rows(
             for records in read_rows(folder, file, owned):
                 # Tables that shared a bank when they were saved may not share one now.
                 for cache in shard.caches:
-                    new = np.isin(records["table"], cache.bank.tables)
+                    if not (new := np.isin(records["table"], cache.bank.tables)).any():
+                        continue
                     new[new] = ~cache.store.holds(records["table"][new], records["id"][new])
                     cache.store.write(records if new.all() else records.compress(new))
                     shard.count_rows(records["table"][new])

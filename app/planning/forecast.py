@@ -61,18 +61,11 @@ class Forecast:
         return divide_cache(max(cache_size, int(self.step_bytes(rank)) + 1), banks, needed, self.reuse(rank))
 
     def traffic(self, rank: int, cache_size: int, steps: float) -> Traffic:
-        totals, reuse = np.zeros((3, len(self.layouts))), self.reuse(rank)
-        rows = self.profile.popularity * self.plan.shares(rank)[:, None]
-        chances, first_epoch = (
-            -np.expm1(-self.profile.rates * self._batch),
-            min(steps, self.profile.samples / self._batch),
-        )
+        totals, rows = np.zeros((3, len(self.layouts))), self.profile.popularity * self.plan.shares(rank)[:, None]
+        rates, epoch = self.profile.rates * self._batch, self.profile.samples / self._batch
         for bank, capacity in zip(self.plan.banks_on(rank), self.capacities(rank, cache_size), strict=True):
             own = np.unique(bank.tables)
-            # Later epochs bring no new rows, and use each of the first's again.
-            first = _run_cache(rows[own], chances, capacity, first_epoch, cold=True)
-            later = _run_cache(reuse.rows[own], reuse.chances, capacity, steps - first_epoch, cold=False)
-            totals[:2, own], totals[2, own] = first[:2] + later[:2], np.maximum(first[2], later[2])
+            totals[:, own] = _run_cache(rows[own], rates, capacity, steps, epoch)
         return Traffic(*totals)
 
     def ssd_bytes(self, rank: int, traffic: Traffic) -> np.ndarray:
@@ -93,19 +86,19 @@ def popular_share(rows: np.ndarray, capacity: int) -> np.ndarray:
     return np.clip((capacity - more_popular) / (rows + 1e-9), 0, 1)
 
 
-def _run_cache(rows: np.ndarray, chances: np.ndarray, capacity: int, steps: float, cold: bool) -> np.ndarray:
-    """The fields of Traffic, for `rows[table, k]` rows that each step uses with `chances[k]`, in ascending order.
+def _run_cache(rows: np.ndarray, rates: np.ndarray, capacity: int, steps: float, epoch: float) -> np.ndarray:
+    """The fields of Traffic, for `rows[table, k]` rows that are each used `rates[k]` times a step, in ascending order.
 
     Once it is full, the cache misses halfway between one that keeps the latest rows and one that keeps the most
     popular. The first keeps a row for as long as it took to fill (Che's approximation).
     """
-    every, absent = rows.sum(axis=0), np.log1p(-np.minimum(chances, 1 - 1e-12))
-    fill = float(np.interp(capacity, -np.expm1(absent * _FILL_STEPS[:, None]) @ every, _FILL_STEPS, right=np.inf))
-    filling = min(fill, steps) if cold else 0
-    first_uses = rows @ -np.expm1(absent * filling)
-    if fill == np.inf or filling == steps:
+    every, first_epoch = rows.sum(axis=0), min(steps, epoch)
+    fill = float(np.interp(capacity, -np.expm1(-rates * _FILL_STEPS[:, None]) @ every, _FILL_STEPS, right=np.inf))
+    first_uses = rows @ -np.expm1(-rates * min(fill, first_epoch))
+    if fill >= first_epoch:
         return np.stack([first_uses, 0 * first_uses, 0 * first_uses])
-    unpopular = 1 - popular_share(every, capacity)
-    misses_of_a_row = chances * (np.exp(absent * fill) + unpopular) / 2 * (steps - filling)
-    evictions = rows @ misses_of_a_row
-    return np.stack([first_uses + evictions, evictions, rows @ -np.expm1(-misses_of_a_row)])
+    # Later epochs repeat the first's rows, some of which the cache still has.
+    full_steps = first_epoch - fill + (steps - first_epoch) * (1 - (fill / epoch) ** 2 / 2)
+    misses = -np.expm1(-rates) * (np.exp(-rates * fill) + 1 - popular_share(every, capacity)) / 2 * full_steps
+    evicted = -np.expm1(-np.minimum(misses, rates * first_epoch))
+    return np.stack([first_uses + rows @ misses, rows @ misses, rows @ evicted])

@@ -191,7 +191,7 @@ def test_no_checkpoint_is_offered_that_needs_the_damaged_file(resume, run_dir):
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(undisturbed, mount):
     folder = mount("tmpfs", "size=128k")
-    settings = f"run.dir={folder}/run", "checkpoint.every_steps=5"
+    settings = f"run.dir={folder}/run", "checkpoint.every_steps=5", "storage.check_fit=false"
     undisturbed(*settings, "train.max_steps=5")
     (folder / "ballast").write_bytes(bytes(shutil.disk_usage(folder).free - 4096))
     with pytest.raises(StorageError, match=f"Cannot write {folder}/run/files/.*No space left on device"):

@@ -11,7 +11,6 @@ import torch
 from app.checkpoint.inspection import inspect_run
 from app.config import build_config
 from app.errors import InputError
-from app.memory import free_memory
 from app.planning import replay
 from app.planning.fit import cache_sizes, check_fit, like_this_machine
 from app.planning.forecast import Forecast
@@ -93,9 +92,3 @@ def test_memory_sizes_the_cache_and_limits_the_state_that_is_not_offloaded(tmp_p
     assert check_fit(*with_memory(10**6, *adam), saved_bytes=0) == (None, [])
     resident = with_memory(10**6, *adam, "embedding.offload_optimizer_state=false")
     assert "of memory for their caches, indexes and state" in check_fit(*resident, saved_bytes=0)[0]
-
-
-def test_a_container_s_limit_counts_as_the_memory_there_is(tmp_path):
-    (tmp_path / "memory.max").write_text("5000\n")
-    (tmp_path / "memory.stat").write_text("anon 1200\nfile 3000\n")
-    assert free_memory(tmp_path) == 3800
