@@ -1,4 +1,4 @@
-"""The collectives that ranks use, over gloo. With one rank they cost nothing."""
+"""The collectives that ranks use: over NCCL for tensors on GPUs, else over gloo. With one rank they cost nothing."""
 
 import json
 import os
@@ -27,6 +27,8 @@ class World:
     host: str = "local"
     shard_actors: int = 0
     """How many of the last ranks hold rows and no samples. If none, every rank has both."""
+    gpus: tuple[str | None, ...] = ()
+    """Names each rank's GPU, once they are known."""
     channels: list["Channel"] = field(default_factory=list)
 
     def close(self) -> None:
@@ -60,6 +62,9 @@ class Channel:
 
     def __init__(self, world: World, name: str) -> None:
         self.rank, self.size = world.rank, world.size
+        # NCCL needs a GPU for each rank. Otherwise their tensors go through host memory.
+        self._takes_cuda = len(set(world.gpus[: self.size]) - {None}) == self.size
+        self._nccl: Any = None
         if self.size == 1:
             return
         assert world.store is not None
@@ -71,20 +76,30 @@ class Channel:
             options._devices = [gloo.create_device(interface=interface.split(",")[0])]
         else:
             options._devices = [gloo.create_device(hostname=world.address)]
-        store = dist.PrefixStore(name, world.store)
+        self._store, self._timeout = dist.PrefixStore(name, world.store), options._timeout
         with losing_peers():
-            self._group = gloo(store, self.rank, self.size, options)
+            self._group = gloo(self._store, self.rank, self.size, options)
         world.channels.append(self)
 
     def close(self) -> None:
         self._group = None
+        if self._nccl is not None:
+            self._nccl.abort()
+
+    def _carried(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if self._takes_cuda else tensor.cpu()
 
     def _run(self, collective: str, *arguments: Any) -> None:
+        """With NCCL, only the current stream waits. One thread issues all of those, so ranks keep one order."""
         # This reference keeps the group open through a `close` on another thread.
         if (group := self._group) is None:
             raise TransientError("This rank has left its peers.")
         try:
             with losing_peers():
+                if arguments[0][0].is_cuda if isinstance(arguments[0], list) else arguments[0].is_cuda:
+                    group = self._nccl = self._nccl or dist.ProcessGroupNCCL(
+                        dist.PrefixStore("nccl", self._store), self.rank, self.size, self._timeout
+                    )
                 getattr(group, collective)(*arguments).wait()
         finally:
             del group  # Or the traceback would keep its connections open.
@@ -92,27 +107,33 @@ class Channel:
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Adds the tensor up over all ranks, in place."""
         if self.size > 1:
-            self._run("allreduce", [tensor])
+            self._run("allreduce", [carried := self._carried(tensor)])
+            tensor.copy_(carried)
         return tensor
 
     def copy_from_first(self, tensor: torch.Tensor) -> None:
         """Gives every rank the first rank's values, in place."""
         if self.size > 1:
-            staged = tensor.detach().contiguous()
+            staged = self._carried(tensor.detach()).contiguous()
             self._run("broadcast", [staged])
             tensor.detach().copy_(staged)
 
-    def swap(self, outgoing: Sequence[torch.Tensor], incoming_sizes: Sequence[int]) -> list[torch.Tensor]:
-        """An all-to-all of tensors whose element counts the receivers know. They arrive flat."""
+    def swap(
+        self, outgoing: Sequence[torch.Tensor], incoming_sizes: Sequence[int], wire: torch.dtype | None = None
+    ) -> list[torch.Tensor]:
+        """An all-to-all of tensors whose element counts the receivers know. They arrive flat.
+
+        Those that leave this rank travel as `wire`, if it is given.
+        """
         own = outgoing[self.rank].reshape(-1)
         if self.size == 1:
             return [own]
         parts = [own[:0] if rank == self.rank else part.reshape(-1) for rank, part in enumerate(outgoing)]
         sizes = [0 if rank == self.rank else size for rank, size in enumerate(incoming_sizes)]
-        inbox = torch.empty(sum(sizes), dtype=own.dtype)
-        outbox = parts[1 - self.rank] if self.size == 2 else torch.cat(parts)
-        self._run("alltoall_base", inbox, outbox.cpu(), sizes, [len(part) for part in parts])
-        received = list(inbox.to(own.device).split(sizes))
+        outbox = self._carried((parts[1 - self.rank] if self.size == 2 else torch.cat(parts)).to(wire or own.dtype))
+        inbox = outbox.new_empty(sum(sizes))
+        self._run("alltoall_base", inbox, outbox, sizes, [len(part) for part in parts])
+        received = list(inbox.to(own.device, own.dtype).split(sizes))
         received[self.rank] = own
         return received
 

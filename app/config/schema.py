@@ -109,6 +109,12 @@ class StorageConfig:
         None,
         least=1,
     )
+    host_cache_size: Size | None = setting(
+        "A second cache in host memory, per shard. Default: none on the CPU; beside a GPU, a third of the host's free "
+        "memory, shared among its workers.",
+        None,
+        least=0,
+    )
     bulk_init_chunk_size: Size = setting(
         "0 makes a row on first use. A size writes tables with `rows` out first, this much at a time.", 0, least=0
     )
@@ -140,6 +146,11 @@ class TrainConfig:
     lr: float = setting("The dense model's learning rate.", 0.001, least=0)
     weight_decay: float | None = setting("Passed to that optimizer. Default: 0.01 for `adamw`, else 0.", None, least=0)
     clip_norm: float | None = setting("One limit on the norm of dense and row gradients.", None, above=0)
+    autocast: bool = setting("Run the dense model under bfloat16 autocast.", False)
+    compile: bool = setting("Run the dense model through `torch.compile`.", False)
+    wire_dtype: RowType = setting(
+        "How pooled vectors travel between ranks. With 16 bits, their gradients travel as bfloat16.", "float32"
+    )
     schedule: Schedule = field(default_factory=Schedule)
 
     def steps(self, samples: int) -> int:

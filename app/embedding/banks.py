@@ -7,6 +7,7 @@ kernel call.
 import bisect
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,6 +36,13 @@ class Bank:
     def most_rows(self) -> int:
         rows = {feature.table_number: feature.table.rows or MAX_SLOTS for feature in self.features}
         return min(sum(rows.values()), MAX_SLOTS)
+
+
+class CacheSize(NamedTuple):
+    """Bytes on one shard."""
+
+    device: int
+    host: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,5 @@
 """The CPU back end: FBGEMM's TBE operator pools, and numba kernels accumulate and update."""
 
-import functools
-import logging
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,29 +8,12 @@ from app.copying import AHEAD, copy_rows, expect
 from app.embedding.optimizers import Coefficients, Update, moments
 from app.embedding.reference import DeviceBags, TorchBackend, as_stored
 from app.embedding.rounding import GRIDS, round_array
+from app.embedding.tbe import has_fbgemm, tbe_pool
 from app.jit import kernel
 from app.memory import lazy_zeros
 
-_SUM = 0  # FBGEMM's PoolingMode.SUM
 _NO_WEIGHTS = np.empty(0, np.float32)
 F32 = np.float32
-
-
-@functools.cache
-def has_fbgemm() -> bool:
-    root = logging.getLogger()
-    level = root.level
-    root.setLevel(max(level, logging.WARNING))  # FBGEMM announces each of its libraries there.
-    try:
-        import fbgemm_gpu  # noqa: F401 - registers the operators
-    except (ImportError, OSError) as error:
-        logging.getLogger(__name__).warning(
-            "FBGEMM did not load (%s), so torch pools instead. The `cpu` extra installs it.", error
-        )
-        return False
-    finally:
-        root.setLevel(level)
-    return True
 
 
 class CpuBackend(TorchBackend):
@@ -41,7 +21,6 @@ class CpuBackend(TorchBackend):
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
-        self._fbgemm = has_fbgemm()
 
     def allocate(self, rows: int, width: int, dtype: str = "float32") -> Tensor:
         return torch.from_numpy(lazy_zeros((rows, width), F32 if dtype == "float32" else np.int16)).view(
@@ -55,24 +34,7 @@ class CpuBackend(TorchBackend):
         copy_rows(as_stored(target).numpy(), slots, values, None)
 
     def pool(self, rows: Tensor, bags: DeviceBags) -> Tensor:
-        if not self._fbgemm or not len(bags.indices):
-            return super().pool(rows, bags)
-        # To TBE the cache is one table, whichever tables its slots hold, so one call pools them all.
-        count, dim = rows.shape
-        return torch.ops.fbgemm.dense_embedding_codegen_lookup_function(
-            dev_weights=rows.view(-1),
-            weights_offsets=torch.zeros(1, dtype=torch.int64),
-            D_offsets=torch.tensor([0, dim], dtype=torch.int32),
-            total_D=dim,
-            max_D=dim,
-            hash_size_cumsum=torch.tensor([0, count]),
-            total_hash_size_bits=count.bit_length(),
-            indices=bags.indices,
-            offsets=bags.offsets,
-            pooling_mode=_SUM,
-            indice_weights=bags.weights,
-            feature_requires_grad=None,
-        )
+        return tbe_pool(rows, bags) if has_fbgemm() and len(bags.indices) else super().pool(rows, bags)
 
     def accumulate(self, gradients: Tensor, bags: DeviceBags, pooled_gradients: Tensor) -> None:
         weights = _NO_WEIGHTS if bags.weights is None else bags.weights.numpy()

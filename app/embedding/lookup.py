@@ -12,27 +12,27 @@ from app.embedding.reference import DeviceBags, TorchBackend
 
 
 class Lookup:
-    """`source[slots[i]]` is the step's `i`-th distinct row."""
+    """Making one copies the bags to the device. `resolve` then says where their rows are."""
 
-    def __init__(
-        self, backend: TorchBackend, bags: Bags, source: Tensor, slots: np.ndarray, noise: np.ndarray | None = None
-    ) -> None:
-        self.slots, self.device_slots = slots, backend.tensor(slots)
-        self.noise = None if noise is None else backend.tensor(noise)
-        self._backend, self._source = backend, source
-        self._features = bags.ids.lengths.shape[1]
-        self._host_offsets = offsets_of(bags.ids.lengths)
-        self._offsets = backend.tensor(self._host_offsets)
-        self._weights = None if bags.ids.weights is None else backend.tensor(bags.ids.weights)
-        self._row_of_id = self._index_of_id = backend.tensor(bags.rows.row_of_id)
-        if source.dtype == torch.float32:
-            self._index_of_id = backend.tensor(slots.take(bags.rows.row_of_id))
+    def __init__(self, backend: TorchBackend, bags: Bags) -> None:
+        self.rows, self.ids_by_feature = bags.rows, bags.ids.lengths.sum(axis=0)
+        self._backend, self._host_offsets = backend, offsets_of(bags.ids.lengths)
+        upload = backend.streams.ids.upload
+        self._offsets, self._row_of_id = upload(self._host_offsets), upload(bags.rows.row_of_id)
+        self._weights = None if bags.ids.weights is None else upload(bags.ids.weights)
+
+    def resolve(self, source: Tensor, slots: np.ndarray, noise: np.ndarray | None = None) -> None:
+        """`source[slots[i]]` is the step's `i`-th distinct row."""
+        upload = self._backend.streams.rows.upload
+        self._source, self.slots, self.device_slots = source, slots, upload(slots)
+        self.noise = None if noise is None else upload(noise)
 
     @cached_property
-    def _pooled_from(self) -> Tensor:
-        """16-bit rows are widened once a step, when its turn has come and they no longer change."""
-        rows = self._source
-        return rows if rows.dtype == torch.float32 else rows.index_select(0, self.device_slots).float()
+    def _pooled_from(self) -> tuple[Tensor, Tensor]:
+        """Rows, and each id's among them. 16-bit rows are widened when the step's turn comes and they are final."""
+        if self._source.dtype == torch.float32:
+            return self._source, self.device_slots.index_select(0, self._row_of_id)
+        return self._source.index_select(0, self.device_slots).float(), self._row_of_id
 
     @cached_property
     def gradients(self) -> Tensor:
@@ -41,17 +41,18 @@ class Lookup:
 
     def pool(self, start: int, stop: int) -> Tensor:
         """The sums of these samples' bags: [samples, features, dim]."""
-        shape = (stop - start, self._features, self._source.shape[1])
+        shape = (stop - start, len(self.ids_by_feature), self._source.shape[1])
         if not len(self.slots):
             return torch.zeros(shape, device=self._source.device)
-        return self._backend.pool(self._pooled_from, self._bags(start, stop, self._index_of_id)).view(shape)
+        rows, indices = self._pooled_from
+        return self._backend.pool(rows, self._bags(start, stop, indices)).view(shape)
 
     def accumulate(self, start: int, stop: int, pooled_gradients: Tensor) -> None:
         bags = self._bags(start, stop, self._row_of_id)
         self._backend.accumulate(self.gradients, bags, pooled_gradients.reshape(-1, self._source.shape[1]))
 
     def _bags(self, start: int, stop: int, indices: Tensor) -> DeviceBags:
-        first_bag, last_bag = start * self._features, stop * self._features
+        first_bag, last_bag = (sample * len(self.ids_by_feature) for sample in (start, stop))
         ids = slice(int(self._host_offsets[first_bag]), int(self._host_offsets[last_bag]))
         offsets = self._offsets[first_bag : last_bag + 1] - ids.start
         return DeviceBags(offsets, indices[ids], None if self._weights is None else self._weights[ids])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from app.embedding.optimizers import Update, moments
 from app.embedding.rounding import GRIDS, round_tensor
+from app.streams import Streams
 
 
 @dataclass(frozen=True)
@@ -25,20 +26,28 @@ def as_stored(rows: Tensor) -> Tensor:
 
 
 class TorchBackend:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    """Rows move on their own stream. The kernels run on the current one."""
 
-    def tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.streams = device, Streams.on(device)
 
     def allocate(self, rows: int, width: int, dtype: str = "float32") -> Tensor:
         return torch.empty(rows, width, dtype=getattr(torch, dtype), device=self.device)
 
     def read_rows(self, source: Tensor, slots: np.ndarray, values: np.ndarray) -> None:
-        values[:] = as_stored(source)[self.tensor(slots)].cpu().numpy()
+        """Blocks this thread until they have arrived."""
+        if values.size:
+            stream = self.streams.rows
+            chosen = stream.upload(slots)
+            arriving = stream.download(lambda: as_stored(source).index_select(0, chosen), values)
+            stream.mark().synchronize()
+            values[:] = arriving
 
     def write_rows(self, target: Tensor, slots: np.ndarray, values: np.ndarray) -> None:
-        as_stored(target)[self.tensor(slots)] = self.tensor(np.ascontiguousarray(values))
+        if values.size:
+            stream = self.streams.rows
+            chosen, rows = stream.upload(slots), stream.upload(np.ascontiguousarray(values))
+            stream.run(lambda: as_stored(target).index_copy_(0, chosen, rows))
 
     def pool(self, rows: Tensor, bags: DeviceBags) -> Tensor:
         """Each bag's weighted sum: [bags, dim]."""

@@ -1,8 +1,10 @@
 """A shard: the rows that one rank owns, prefetched for coming steps and updated once a step."""
 
+import functools
 import threading
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,22 +13,23 @@ import torch
 
 from app.background import ClosedError
 from app.config import Config
-from app.embedding.banks import Bank, Reuse, divide_cache
+from app.embedding.backends import choose_backend
+from app.embedding.banks import Bank, CacheSize, Reuse, divide_cache
 from app.embedding.cache import Cache
-from app.embedding.cpu import CpuBackend
-from app.embedding.distinct import Bags, Distinct
+from app.embedding.distinct import Distinct
 from app.embedding.initial import Initializer
 from app.embedding.lookup import Lookup
 from app.embedding.optimizers import Update
-from app.embedding.reference import TorchBackend
 from app.embedding.snapshot import Snapshot
 from app.errors import InputError
 from app.sizes import format_size
 from app.storage.disk import Disk
 from app.storage.precision import widen
 from app.storage.store import Store
+from app.streams import Mark
 
-COUNTERS = ("rows", "lookups", "cache_hits", "cache_misses", "evictions", "ssd_read_bytes", "ssd_write_bytes")
+_OF_A_STEP = ("lookups", "cache_hits", "cache_misses", "evictions", "host_cache_hits", "host_cache_misses")
+COUNTERS = ("rows", *_OF_A_STEP, "ssd_read_bytes", "ssd_write_bytes")
 
 
 @dataclass
@@ -36,7 +39,8 @@ class Prefetched:
     step: int
     lookups: list[Lookup]
     counts: dict[str, np.ndarray]
-    trained: threading.Event = field(default_factory=threading.Event)
+    trained: Future[Mark] = field(default_factory=Future)
+    """Set when its update has been queued, to the mark at which that is done."""
 
 
 class Shard:
@@ -51,16 +55,18 @@ class Shard:
         banks: Sequence[Bank],
         reuse: Reuse,
         folder: Path,
-        cache_size: int,
+        cache_size: CacheSize,
         device: torch.device,
         first: bool,
     ) -> None:
-        self._config, self._cache_size, self._reuse = config, cache_size, reuse
-        self._backend = CpuBackend() if device.type == "cpu" else TorchBackend(device)
+        self._config, self._cache_size, self._reuse = config, cache_size.device, reuse
+        self.backend = choose_backend(device, banks)
         self._disk, self.initializer = Disk(folder), Initializer(config)
+        stores = (Store(self._disk, f"bank{i}", bank.layout, len(config.tables)) for i, bank in enumerate(banks))
+        host_slots = divide_cache(cache_size.host, banks, [0] * len(banks), reuse)
         self.caches = [
-            Cache(bank, Store(self._disk, f"bank{i}", bank.layout, len(config.tables)), self.initializer, self._backend)
-            for i, bank in enumerate(banks)
+            Cache(bank, store, self.initializer, self.backend, slots)
+            for bank, store, slots in zip(banks, stores, host_slots, strict=True)
         ]
         self._tables = [bank.tables for bank in banks]
         self.own_caches = [
@@ -73,19 +79,18 @@ class Shard:
         # Held while rows move. Prefetch lets go of it when it waits for a step, so that a snapshot can be taken.
         self._moving = threading.Lock()
 
-    def prefetch(self, step: int, bags: Sequence[Bags]) -> Prefetched:
+    def prefetch(self, step: int, lookups: list[Lookup]) -> Prefetched:
         """Pins the step's rows in the cache. Where they do not fit yet, waits for earlier steps to be trained."""
         with self._moving:
-            self._make_room(step, [len(part.rows) for part in bags])
-        names = ("lookups", "cache_hits", "cache_misses", "evictions")
-        prefetched = Prefetched(step, [], {name: np.zeros_like(self._counts[name]) for name in names})
-        for cache, tables, part in zip(self.caches, self._tables, bags, strict=True):
-            np.add.at(prefetched.counts["lookups"], tables, part.ids.lengths.sum(axis=0))
+            self._make_room(step, [len(lookup.rows) for lookup in lookups])
+        prefetched = Prefetched(step, lookups, {name: np.zeros_like(self._counts[name]) for name in _OF_A_STEP})
+        for cache, tables, lookup in zip(self.caches, self._tables, lookups, strict=True):
+            np.add.at(prefetched.counts["lookups"], tables, lookup.ids_by_feature)
             with self._moving:
-                slots = self._pin(cache, part.rows, prefetched.counts)
+                slots = self._pin(cache, lookup.rows, prefetched.counts)
             exact = cache.bank.layout.dtype == "float32"
-            noise = None if exact else self.initializer.noise(part.rows.tables, part.rows.ids, step)
-            prefetched.lookups.append(Lookup(self._backend, part, cache.tier.weights, slots, noise))
+            noise = None if exact else self.initializer.noise(lookup.rows.tables, lookup.rows.ids, step)
+            lookup.resolve(cache.tier.weights, slots, noise)
         self._in_flight.append(prefetched)
         return prefetched
 
@@ -93,23 +98,33 @@ class Shard:
         slots = cache.tier.slots.find(rows.tables, rows.ids)
         hits, misses = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
         cache.tier.slots.pin(slots[hits])
-        while self._in_flight and (self._in_flight[0].trained.is_set() or cache.tier.slots.unpinned < len(misses)):
+        while self._in_flight and (self._oldest_is_done() or cache.tier.slots.unpinned < len(misses)):
             self._release_oldest()
-        slots[misses], evicted = cache.admit(rows.tables[misses], rows.ids[misses])
-        counts["cache_hits"] += self._tally(rows.tables[hits])
-        counts["cache_misses"] += self._tally(rows.tables[misses])
-        counts["evictions"] += self._tally(evicted)
+        missed = rows.tables[misses]
+        slots[misses], from_host, evicted = cache.admit(missed, rows.ids[misses])
+        tallies = {"cache_hits": rows.tables[hits], "cache_misses": missed, "evictions": evicted}
+        if cache.host:
+            tallies |= {"host_cache_hits": missed[from_host], "host_cache_misses": missed[~from_host]}
+        for name, tables in tallies.items():
+            counts[name] += self._tally(tables)
         return slots
 
+    def _oldest_is_done(self) -> bool:
+        trained = self._in_flight[0].trained
+        return trained.done() and trained.result().query()
+
     def _release_oldest(self) -> None:
+        """Its slots may be read and reused from here on, so the stream that moves rows waits for its update."""
         self._moving.release()
         try:
-            while not self._in_flight[0].trained.wait(timeout=0.5):
+            while not wait([self._in_flight[0].trained], timeout=0.5).done:
                 if self._cancelled:
                     raise ClosedError
         finally:
             self._moving.acquire()
-        for cache, lookup in zip(self.caches, self._in_flight.popleft().lookups, strict=True):
+        oldest = self._in_flight.popleft()
+        self.backend.streams.rows.wait(oldest.trained.result())
+        for cache, lookup in zip(self.caches, oldest.lookups, strict=True):
             cache.tier.slots.unpin(lookup.slots)
 
     def _make_room(self, step: int, needed: list[int]) -> None:
@@ -138,32 +153,35 @@ class Shard:
                 f"A cache of {format_size(self._cache_size)} does not fit in memory. Lower storage.cache_size."
             ) from None
 
-    def update(self, prefetched: Prefetched, scale: float, lr_factor: float) -> None:
+    def update(self, prefetched: Prefetched, scale: torch.Tensor | float, lr_factor: float) -> None:
         """Applies the gradients that the step's lookups have accumulated, and frees its rows for eviction."""
+        compute = self.backend.streams.compute
         for cache, lookup in zip(self.caches, prefetched.lookups, strict=True):
             if not cache.bank.frozen:
-                update = Update(cache.bank.embedding, prefetched.step, scale, lr_factor, lookup.noise)
                 cache.tier.before_change(lookup.slots)
-                self._backend.update(
-                    cache.tier.weights, cache.tier.state, lookup.device_slots, lookup.gradients, update
-                )
+                rows = cache.tier.weights, cache.tier.state, lookup.device_slots, lookup.gradients
+                update = Update(cache.bank.embedding, prefetched.step, scale, lr_factor, lookup.noise)
+                compute.run(functools.partial(self.backend.update, *rows, update))
                 self.count_rows(cache.mark_trained(lookup.slots, prefetched.step))
         for name, counts in prefetched.counts.items():
             self._counts[name] += counts
-        prefetched.trained.set()
+        prefetched.trained.set_result(compute.mark())
 
     def snapshot(self, since: int) -> list[Snapshot]:
         """The rows trained after `since`. Call it between steps: prefetch moves rows, but changes none."""
         with self._moving:
+            self._see_every_update()
             return [cache.snapshot(since) for cache in self.own_caches]
 
-    def look_up(self, bags: Sequence[Bags]) -> list[Lookup]:
-        """Copies of the rows, for scoring: nothing in the shard changes, and unknown ids give zeros."""
-        lookups = []
-        for cache, part in zip(self.caches, bags, strict=True):
-            weights = widen(cache.peek(part.rows.tables, part.rows.ids)["weights"], cache.bank.layout.dtype)
-            lookups.append(Lookup(self._backend, part, self._backend.tensor(weights), np.arange(len(weights))))
-        return lookups
+    def look_up(self, lookups: list[Lookup]) -> None:
+        """Gives them copies of the rows, for scoring: nothing in the shard changes, and unknown ids give zeros."""
+        self._see_every_update()
+        for cache, lookup in zip(self.caches, lookups, strict=True):
+            weights = widen(cache.peek(lookup.rows.tables, lookup.rows.ids)["weights"], cache.bank.layout.dtype)
+            lookup.resolve(self.backend.streams.rows.upload(weights), np.arange(len(weights)))
+
+    def _see_every_update(self) -> None:
+        self.backend.streams.rows.wait(self.backend.streams.compute.mark())
 
     def count_rows(self, tables: np.ndarray) -> None:
         """Notes rows that have just been trained or loaded for the first time."""

@@ -33,9 +33,8 @@ class Tier:
         self._backend.read_rows(self.state, slots, records["state"])
         return records
 
-    def fill(self, slots: np.ndarray, records: np.ndarray) -> None:
-        """Puts clean rows into slots that have been claimed."""
+    def fill(self, slots: np.ndarray, records: np.ndarray, dirty: np.ndarray) -> None:
         self._backend.write_rows(self.weights, slots, records["weights"])
         self._backend.write_rows(self.state, slots, records["state"])
-        self.steps[slots], self.dirty[slots] = records["step"], False
+        self.steps[slots], self.dirty[slots] = records["step"], dirty
         self.slots.assign(slots, records["table"], records["id"])

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from app.config import Config
+from app.embedding.banks import CacheSize
 from app.memory import free_memory
 from app.planning.forecast import Forecast
 from app.sharding.plan import Topology
@@ -27,6 +29,7 @@ class Machine:
 
     host: str
     memory: int
+    gpu: str | None
     gpu_memory: int | None
     scratch: str
     disk: int
@@ -35,8 +38,11 @@ class Machine:
     @staticmethod
     def here(config: Config, host: str, is_shard: bool, device: torch.device) -> "Machine":
         scratch = config.scratch_dir if is_shard else tempfile.gettempdir()
-        gpu_memory = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
-        return Machine(host, free_memory(), gpu_memory, scratch, *_disk_at(scratch))
+        gpu, gpu_memory = None, None
+        if device.type == "cuda":
+            index = torch.cuda.current_device() if device.index is None else device.index
+            gpu, gpu_memory = str(torch.cuda.get_device_properties(index).uuid), torch.cuda.mem_get_info(index)[0]
+        return Machine(host, free_memory(), gpu, gpu_memory, scratch, *_disk_at(scratch))
 
 
 def like_this_machine(config: Config, hosts: int, device: torch.device) -> tuple[Topology, list[Machine]]:
@@ -44,7 +50,8 @@ def like_this_machine(config: Config, hosts: int, device: torch.device) -> tuple
     counts = config.cluster.max_workers, config.cluster.shard_actors
     topology = Topology(tuple(f"host {i * hosts // count}" for count in counts for i in range(count)), counts[1])
     kinds = {is_shard: Machine.here(config, "", is_shard, device) for is_shard in (False, True)}
-    return topology, [replace(kinds[rank in topology.shards], host=host) for rank, host in enumerate(topology.hosts)]
+    machines = (replace(kinds[rank in topology.shards], host=host) for rank, host in enumerate(topology.hosts))
+    return topology, [replace(each, gpu=each.gpu and f"GPU {rank}") for rank, each in enumerate(machines)]
 
 
 def _disk_at(path: str) -> tuple[int, int]:
@@ -52,11 +59,22 @@ def _disk_at(path: str) -> tuple[int, int]:
     return shutil.disk_usage(nearest).free, nearest.stat().st_dev
 
 
-def cache_sizes(forecast: Forecast, machines: Sequence[Machine]) -> list[int]:
-    """Unless it is set: a third of a GPU's free memory, or of a host's, shared among its ranks."""
-    hosts = [machine.host for machine in machines]
-    free = [machine.gpu_memory or machine.memory // hosts.count(machine.host) for machine in machines]
-    return [forecast.plan.config.storage.cache_size or size // 3 for size in free]
+def cache_sizes(forecast: Forecast, machines: Sequence[Machine]) -> list[CacheSize]:
+    """Unless it is set, a cache takes a third of what is free, shared among the ranks on that GPU or host."""
+    storage, sizes = forecast.plan.config.storage, []
+    hosts, gpus = Counter(machine.host for machine in machines), Counter((each.host, each.gpu) for each in machines)
+    for machine in machines:
+        device = host = machine.memory // hosts[machine.host] // 3
+        if machine.gpu_memory is None:
+            host = 0
+        else:
+            device = machine.gpu_memory // gpus[machine.host, machine.gpu] // 3
+        sizes.append(
+            CacheSize(
+                storage.cache_size or device, host if storage.host_cache_size is None else storage.host_cache_size
+            )
+        )
+    return sizes
 
 
 def check_fit(forecast: Forecast, machines: Sequence[Machine], saved_bytes: int) -> tuple[str | None, list[str]]:
@@ -81,10 +99,10 @@ def _cache_shortfalls(forecast: Forecast, machines: Sequence[Machine]) -> Iterat
     """Only a clear one: the first step finds the exact need."""
     needs = [forecast.step_bytes(rank) for rank in range(len(machines))]
     for need, size in sorted(zip(needs, cache_sizes(forecast, machines), strict=True), reverse=True):
-        if need > _STEP_MARGIN * size:
+        if need > _STEP_MARGIN * size.device:
             yield (
                 f"storage.cache_size is too small: a step needs about {format_size(need)} on one shard, which has "
-                f"{format_size(size)}. Steps vary, so set storage.cache_size={format_size(max(needs) * _STEP_MARGIN)} "
+                f"{format_size(size.device)}. Steps vary, so set storage.cache_size={format_size(max(needs) * _STEP_MARGIN)} "
                 "or more, or lower train.batch_size."
             )
             return
@@ -102,17 +120,20 @@ def _shortfalls(forecast: Forecast, machines: Sequence[Machine], saved_bytes: in
         )
     memory, disk = dict.fromkeys(machines, 0.0), dict.fromkeys(machines, 0.0)  # Each under the first rank to use it.
     for rank, (machine, size) in enumerate(zip(machines, cache_sizes(forecast, machines), strict=True)):
-        traffic, shares = forecast.traffic(rank, size, forecast.steps), forecast.plan.shares(rank)
+        traffic, shares = forecast.traffic(rank, sum(size), forecast.steps), forecast.plan.shares(rank)
         host = next(other for other in machines if other.host == machine.host)
         store = next(other for other in machines if (other.host, other.disk_id) == (machine.host, machine.disk_id))
         disk[store] += forecast.ssd_bytes(rank, traffic).sum()
         if config.cluster.shard_actors:  # Each keeps its part of the checkpoint.
             disk[store] += (machine.disk_id != run_disk) * (rows * shares @ forecast.whole_bytes)
         used = forecast.used * shares
-        cache = min(size, used @ forecast.row_bytes)
-        slots = used.sum() * cache / max(used @ forecast.row_bytes, 1)
+        cache = min(size.device, used @ forecast.row_bytes)
+        host_cache = min(size.host, used @ forecast.row_bytes - cache)
+        slots = used.sum() * (cache + host_cache) / max(used @ forecast.row_bytes, 1)
         state = forecast.whole_bytes - forecast.record_bytes
-        memory[host] += slots * _SLOT_BYTES + traffic.evicted_rows @ (state + _STATE_INDEX_BYTES * (state > 0))
+        memory[host] += (
+            host_cache + slots * _SLOT_BYTES + traffic.evicted_rows @ (state + _STATE_INDEX_BYTES * (state > 0))
+        )
         memory[host] += _INDEX_BYTES * np.maximum(forecast.preloaded * shares, traffic.evicted_rows).sum()
         if machine.gpu_memory is None:
             memory[host] += cache
@@ -133,6 +154,7 @@ def _shortfalls(forecast: Forecast, machines: Sequence[Machine], saved_bytes: in
         if memory[machine] > machine.memory:
             yield (
                 f"One machine's shards need {how} {format_size(memory[machine])} of memory for their caches, indexes "
-                f"and state, and it has {format_size(machine.memory)} free. Lower storage.cache_size, offload the "
-                "optimizer state, or add machines."
+                f"and state, and it has {format_size(machine.memory)} free. Lower storage.cache_size or "
+                "storage.host_cache_size, offload the optimizer state, "
+                "or add machines."
             )

@@ -43,10 +43,11 @@ def plan_run(config: Config, hosts: int = 1) -> dict[str, Any]:
 
     replay = Replay(forecast, groups, len(_CURVE) + 1)
     sizes, rows = cache_sizes(forecast, machines), forecast.rows(replay.used)
-    traffic = [replay.traffic(rank, sizes[rank]) for rank in ranks]
-    ssd = np.array([forecast.ssd_bytes(rank, traffic[rank]) for rank in ranks])
+    traffic = [replay.traffic(rank, sizes[rank].device) for rank in ranks]
+    below = [replay.traffic(rank, sum(sizes[rank])) if sizes[rank].host else traffic[rank] for rank in ranks]
+    ssd = np.array([forecast.ssd_bytes(rank, below[rank]) for rank in ranks])
     held = np.array([plan.shares(rank) * replay.used * forecast.row_bytes for rank in ranks])
-    cached = np.array([_cached_bytes(forecast, rank, sizes[rank]) for rank in ranks])
+    cached = np.array([_cached_bytes(forecast, rank, sizes[rank].device) for rank in ranks])
     copies = np.array([plan.shares(rank) for rank in ranks]).sum(axis=0)
 
     def hit_rates(misses: Sequence[np.ndarray]) -> list[float | None]:
@@ -69,7 +70,8 @@ def plan_run(config: Config, hosts: int = 1) -> dict[str, Any]:
         "version": VERSION,
         "steps": forecast.steps,
         "replayed_steps": replay.steps,
-        "cache_size": sizes[-1],
+        "cache_size": sizes[-1].device,
+        "host_cache_size": sizes[-1].host,
         "disk_bytes": round(rows @ forecast.whole_bytes),
         "ssd_bytes": round(ssd.sum()),
         **rates_of(-1),

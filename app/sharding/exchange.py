@@ -21,6 +21,8 @@ class Exchange:
 
     def __init__(self, plan: Plan, channel: Channel, device: torch.device) -> None:
         self._channel, rank = channel, channel.rank
+        self._wire = getattr(torch, plan.config.train.wire_dtype)
+        self._wire_back = torch.float32 if self._wire == torch.float32 else torch.bfloat16  # float16 would underflow.
         self._travelling = [i for i, bank in enumerate(plan.banks) if not bank.replicated and channel.size > 1]
         banks = [plan.banks[i] for i in self._travelling]
         self._shapes = [(len(bank.features), bank.layout.dim) for bank in banks]
@@ -39,7 +41,9 @@ class Exchange:
             return list(partial)
         samples = sizes[self._channel.rank]
         outgoing = self._relay.forward(_side_by_side([partial[i] for i in self._travelling]).split(list(sizes)))
-        received = self._channel.swap(outgoing, [samples * sum(self._columns(part)) for part in self._arriving])
+        received = self._channel.swap(
+            outgoing, [samples * sum(self._columns(part)) for part in self._arriving], self._wire
+        )
         pooled = [partial[0].new_zeros(samples, *shape) for shape in self._shapes]
         for message, arriving in zip(received, self._arriving, strict=True):
             for total, features, part in zip(pooled, arriving, self._by_bank(message, samples, arriving), strict=True):
@@ -55,7 +59,7 @@ class Exchange:
             for parts in self._arriving
         ]
         shapes = list(zip(sizes, self._relay.columns_for, strict=True))
-        received = self._channel.swap(outgoing, [rows * columns for rows, columns in shapes])
+        received = self._channel.swap(outgoing, [rows * columns for rows, columns in shapes], self._wire_back)
         whole = self._relay.backward([part.view(shape) for part, shape in zip(received, shapes, strict=True)])
         return self._among(gradients, self._by_bank(whole, sum(sizes), self._served))
 

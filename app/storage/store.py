@@ -50,11 +50,11 @@ class Store:
             while self._log.records > MAX_RECORDS_PER_ROW * len(self) + self._min_segment:
                 self._compact(min(self._log.segments, key=self._live_share))
 
-    def read(self, whole: np.ndarray) -> np.ndarray:
+    def read(self, whole: np.ndarray, skip: np.ndarray | bool = False) -> np.ndarray:
         """Fills in the records whose table and id are stored, and returns which those are."""
         tables, ids = whole["table"].copy(), whole["id"].copy()
         places = self._index.get(tables, ids)
-        stored = places >= 0
+        stored = (places >= 0) & np.logical_not(skip)
         wanted = np.flatnonzero(stored)
         wanted = wanted[np.argsort(places[wanted])]
         for start in range(0, len(wanted), self._log.chunk):

@@ -76,6 +76,7 @@ class Sink(Protocol):
         """`status` is FINISHED, FAILED or KILLED."""
 
 
-def hit_rate(counts: dict[str, int]) -> float | None:
-    used = counts["cache_hits"] + counts["cache_misses"]
-    return counts["cache_hits"] / used if used else None
+def hit_rate(counts: dict[str, int], tier: str = "") -> float | None:
+    """`tier` is "host_" for the second cache."""
+    hits, misses = (counts.get(f"{tier}cache_{outcome}", 0) for outcome in ("hits", "misses"))
+    return hits / (hits + misses) if hits + misses else None

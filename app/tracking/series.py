@@ -77,8 +77,9 @@ class Series:
         for name, totals in now.tables.items():
             prefix, before = f"table/{safe_name(name)}", then.tables.get(name, {})
             recent = {counter: total - before.get(counter, 0) for counter, total in totals.items()}
-            if (rate := hit_rate(recent)) is not None:
-                yield f"{prefix}/hit_rate", rate
+            for tier in ("", "host_"):
+                if (rate := hit_rate(recent, tier)) is not None:
+                    yield f"{prefix}/{tier}hit_rate", rate
             yield f"{prefix}/lookups_per_second", recent["lookups"] / seconds
             for counter in ("cache_misses", "evictions", "rows", "ssd_read_bytes", "ssd_write_bytes"):
                 yield f"{prefix}/{counter}", totals[counter]

@@ -78,13 +78,15 @@ class Checkpointer:
     def start_clock(self) -> None:
         self._saved_at = time.monotonic()
 
-    def is_due(self, step: int) -> bool:
-        """Only the first rank decides. A save by time or request waits for the last one; a save by step does not."""
-        busy = self._saver.is_busy()
-        steps, seconds = self._config.every_steps, self._config.every_seconds
+    def is_planned(self, step: int) -> bool:
+        """Such a save waits for the one before it."""
+        return self._config.every_steps is not None and step % self._config.every_steps == 0
+
+    def is_due(self) -> bool:
+        """By time or on request, once the last save has ended. Only the first rank decides."""
+        busy, seconds = self._saver.is_busy(), self._config.every_seconds
         late = seconds is not None and time.monotonic() - self._saved_at >= seconds
-        due = (steps is not None and step % steps == 0) or (not busy and (late or self._host.save.is_set()))
-        return self._first and due
+        return self._first and not busy and (late or self._host.save.is_set())
 
     def should_stop(self) -> bool:
         return self._first and self._host.stop.is_set()

@@ -24,7 +24,8 @@ class DenseModel:
     """`extras` is how many other numbers travel with the gradients."""
 
     def __init__(self, model: nn.Module, config: Config, channel: Channel, device: torch.device, extras: int) -> None:
-        self.model = model.to(device)
+        self.model, self._autocast = model.to(device), config.train.autocast
+        self._forward = torch.compile(model) if config.train.compile else model
         self._channel, self._device, self._seed = channel, device, config.run.seed
         for tensor in (*model.parameters(), *model.buffers()):
             channel.copy_from_first(tensor)
@@ -66,17 +67,21 @@ class DenseModel:
             change += torch.where(buffer == before, 0, buffer - before) * share_of_step
             buffer.copy_(before)
 
-    def reduce(self, extras: Sequence[Tensor | float]) -> tuple[list[float], float]:
+    def logits(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
+        """float32 [samples, labels]."""
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast):
+            return self._forward(dense, pooled).float().reshape(len(dense), -1)
+
+    def reduce(self, extras: Sequence[Tensor | float]) -> tuple[Tensor, Tensor]:
         """Sums over all ranks. Returns the summed extras and the gradients' squared norm."""
-        for i, extra in enumerate(extras):
-            self._extras[i] = extra
+        for slot, extra in zip(self._extras, extras, strict=False):
+            slot.add_(extra)  # Assigning a number would copy it from the host, and wait for the device.
         self._channel.sum(self._totals)
-        *summed, square = torch.cat([self._extras, squared_norm(self._gradients)[None]]).tolist()
-        return summed, square
+        return self._extras.clone(), squared_norm(self._gradients)
 
     @torch.no_grad()
-    def update(self, scale: float, lr: float) -> None:
-        if scale != 1:
+    def update(self, scale: Tensor | float, lr: float) -> None:
+        if isinstance(scale, Tensor):
             self._gradients *= scale
         if self.optimizer is not None:
             self.optimizer.param_groups[0]["lr"] = lr

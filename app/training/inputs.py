@@ -3,15 +3,14 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from app.data.batch import Jagged
 from app.data.reader import Share
-from app.embedding.distinct import Bags
 from app.embedding.lookup import Lookup
 from app.embedding.shard import Prefetched
 from app.sharding.plan import Plan
+from app.streams import Mark, Stream
 
 
 @dataclass
@@ -21,16 +20,16 @@ class Step:
     labels: Tensor  # [samples, labels]
     scales: list[Tensor | None]
     """For each bank, what turns its sums into means: [samples, features, 1]. None if it has no means."""
-    bags: list[Bags] = field(default_factory=list)
-    """Set by routing."""
+    ready: list[Mark]
+    """Computation waits for these: one from each stage that copies to the device."""
     lookups: list[Lookup] = field(default_factory=list)
-    """Set by prefetch, as is the next."""
+    """Set by routing, and resolved by prefetch."""
     prefetched: Prefetched | None = None
 
 
 class Copier:
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, plan: Plan, stream: Stream) -> None:
+        self._stream = stream
         number_of = {feature.key: number for number, feature in enumerate(plan.config.features)}
         self._columns = [[number_of[feature.key] for feature in bank.features] for bank in plan.banks]
         self._is_mean = np.array([feature.table.pooling == "mean" for feature in plan.config.features])
@@ -42,11 +41,10 @@ class Copier:
             every = np.where(self._is_mean, _reciprocal_totals(batch.ids), np.float32(1))
             for bank, columns in enumerate(self._columns):
                 if self._is_mean[columns].any():
-                    scales[bank] = self._tensor(every[:, columns, None])
-        return Step(share, self._tensor(batch.dense), self._tensor(batch.labels), scales)
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+                    scales[bank] = self._stream.upload(every[:, columns, None])
+        return Step(
+            share, self._stream.upload(batch.dense), self._stream.upload(batch.labels), scales, [self._stream.mark()]
+        )
 
 
 def _reciprocal_totals(ids: Jagged) -> np.ndarray:

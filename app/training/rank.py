@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 from app.collectives import Channel, World
+from app.config import Config
 from app.embedding.shard import Shard
-from app.errors import InputError
+from app.errors import EmbankError, InputError
 from app.planning.fit import Machine, cache_sizes, check_fit
 from app.planning.forecast import Forecast
 from app.planning.placement import make_plan
@@ -24,9 +25,10 @@ from app.training.trainer import Trainer
 
 @contextmanager
 def open_trainer(job: Job, world: World, device: torch.device, host: Host) -> Iterator[Trainer]:
-    with closing(world):
+    with closing(world), _explaining_out_of_memory(job.config):
         forecast, machines = _plan(job, world, device)
         plan, rank = forecast.plan, world.rank
+        world = dataclasses.replace(world, gpus=tuple(machine.gpu for machine in machines))
         size = cache_sizes(forecast, machines)[rank]
         with (
             scratch_folder(Path(machines[rank].scratch)) as folder,
@@ -35,6 +37,18 @@ def open_trainer(job: Job, world: World, device: torch.device, host: Host) -> It
             ) as shard,
         ):
             yield Trainer(job, plan, shard, world, device, host)
+
+
+@contextmanager
+def _explaining_out_of_memory(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise EmbankError(
+            f"The GPU ran out of memory: {'. '.join(str(error).split('. ')[:2])}. Lower storage.cache_size or "
+            f"storage.lookahead, raise train.accumulation_steps from {config.train.accumulation_steps}, or set "
+            "train.autocast=true. Then run the same command to resume."
+        ) from None
 
 
 def _plan(job: Job, world: World, device: torch.device) -> tuple[Forecast, list[Machine]]:

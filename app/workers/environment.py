@@ -19,5 +19,5 @@ def configure_ray(config: ClusterConfig) -> None:
     if not joins_cluster():
         # Despite its name, this is how Ray is told on any system to listen on loopback only.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Torch warns when loopback has no DNS name.

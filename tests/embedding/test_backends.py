@@ -7,19 +7,32 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from app.config import EmbeddingConfig
-from app.embedding.cpu import CpuBackend, has_fbgemm
+from app.embedding.cpu import CpuBackend
+from app.embedding.gpu import GpuBackend
 from app.embedding.optimizers import Update, row_layout
 from app.embedding.reference import DeviceBags, TorchBackend
+from app.embedding.tbe import has_fbgemm
 from tests.support.plain import MASK, splitmix
 
 OPTIMIZERS = ["sgd", "rowwise_adagrad", "adagrad", "partial_rowwise_adam", "adam"]
 needs_fbgemm = pytest.mark.skipif(not has_fbgemm(), reason="needs FBGEMM")
 
 
-@pytest.fixture(params=["fast", "torch", pytest.param("cuda", marks=pytest.mark.gpu)])
+def make_backend(kind):
+    if kind == "interpreted" and torch.cuda.is_available():
+        pytest.skip("Triton compiles where there is a GPU")
+    device = torch.device("cuda" if "cuda" in kind else "cpu")
+    backend = CpuBackend() if kind == "fast" else (TorchBackend if "torch" in kind else GpuBackend)(device)
+    backend.tensor = backend.streams.compute.upload
+    return backend
+
+
+ON_GPU = [pytest.param(kind, marks=pytest.mark.gpu) for kind in ("cuda", "torch on cuda")]
+
+
+@pytest.fixture(params=["fast", "torch", "interpreted", *ON_GPU])
 def backend(request):
-    device = torch.device("cuda" if request.param == "cuda" else "cpu")
-    return CpuBackend() if request.param == "fast" else TorchBackend(device)
+    return make_backend(request.param)
 
 
 def bags_of(backend, lists, weights=None):
@@ -28,7 +41,7 @@ def bags_of(backend, lists, weights=None):
     return DeviceBags(*map(backend.tensor, (offsets, indices)), None if weights is None else backend.tensor(weights))
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.lists(st.integers(0, 8), max_size=6), max_size=7), st.sampled_from([1, 4, 6, 130]), st.booleans())
 def test_pooling_and_its_gradient_match_a_loop(backend, lists, dim, weighted):
     rng, count = np.random.default_rng(dim), sum(map(len, lists))
@@ -44,6 +57,18 @@ def test_pooling_and_its_gradient_match_a_loop(backend, lists, dim, weighted):
     accumulated = backend.tensor(np.ones_like(rows))
     backend.accumulate(accumulated, bags, backend.tensor(upstream))
     np.testing.assert_allclose(accumulated.cpu(), gradients, rtol=1e-6)
+
+
+def test_a_very_hot_row_s_gradient_is_right_and_repeats_bit_for_bit(backend):
+    rng = np.random.default_rng(0)
+    lists = [np.where(rng.random(20) < 0.6, 5, rng.integers(60, size=20)) for _ in range(30)]
+    upstream, expected = rng.standard_normal((30, 3), np.float32), np.zeros((60, 3))
+    np.add.at(expected, np.concatenate(lists), np.repeat(upstream, 20, axis=0))
+    first, again = results = [torch.zeros(60, 3, device=backend.device) for _ in range(2)]
+    for gradients in results:
+        backend.accumulate(gradients, bags_of(backend, lists), backend.tensor(upstream))
+    np.testing.assert_allclose(first.cpu(), expected, rtol=1e-5, atol=1e-5)
+    assert torch.equal(first, again)
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -135,7 +160,7 @@ def test_a_sixteen_bit_update_lands_on_a_neighbour_and_is_right_on_average(backe
 
 @needs_fbgemm
 def test_cpu_pooling_is_one_call_of_fbgemm_s_operator():
-    backend = CpuBackend()
+    backend = make_backend("fast")
     with torch.profiler.profile() as profile:
         backend.pool(torch.ones(3, 4), bags_of(backend, [[0, 1], [2]]))
     assert [event.name for event in profile.events()].count("fbgemm::dense_embedding_codegen_lookup_function") == 1
@@ -158,13 +183,11 @@ def test_row_widths_agree_with_fbgemm(dim, dtype):
         assert row_layout(EmbeddingConfig(ours, dtype=dtype, offload_optimizer_state=False), dim).row_bytes == weights
 
 
-@pytest.mark.parametrize(
-    "make", [CpuBackend, pytest.param(lambda: TorchBackend(torch.device("cuda")), marks=pytest.mark.gpu)]
-)
-def test_offsets_do_not_overflow_past_two_to_the_31_numbers(make):
-    backend, rows, dim = make(), 2**24 + 8, 128
+@pytest.mark.parametrize("kind", ["fast", "interpreted", *ON_GPU])
+def test_offsets_do_not_overflow_past_two_to_the_31_numbers(kind):
+    backend, rows, dim = make_backend(kind), 2**24 + 8, 128
     weights, last = backend.allocate(rows, dim), np.array([rows - 1])
-    backend.write_rows(weights, last, np.full((1, dim), 3, np.float32))
+    weights[-1] = 3
     gradient, sgd = backend.tensor(np.ones((1, dim), np.float32)), Update(EmbeddingConfig("sgd", lr=1), 1)
     backend.update(weights, backend.allocate(rows, 0), backend.tensor(last), gradient, sgd)
     assert backend.pool(weights, bags_of(backend, [[rows - 1, rows - 1]])).tolist() == [[4] * dim]

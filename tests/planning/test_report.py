@@ -87,7 +87,7 @@ def test_memory_sizes_the_cache_and_limits_the_state_that_is_not_offloaded(tmp_p
         forecast = Forecast(make_plan(job.config, topology, job.profile), job.profile)
         return forecast, [replace(machine, memory=size) for machine in machines]
 
-    assert cache_sizes(*with_memory(6 * 10**6)) == [10**6] * 2
+    assert cache_sizes(*with_memory(6 * 10**6)) == [(10**6, 0)] * 2
     adam = "embedding.optimizer=adam", "storage.cache_size=100KiB"
     assert check_fit(*with_memory(10**6, *adam), saved_bytes=0) == (None, [])
     resident = with_memory(10**6, *adam, "embedding.offload_optimizer_state=false")

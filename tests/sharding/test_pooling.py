@@ -75,10 +75,10 @@ def test_row_wise_shards_own_even_shares_of_strided_ids():
 def test_one_vector_a_bag_leaves_the_host_of_a_table_row_wise_table(tmp_path, monkeypatch):
     crossing, real = [], Channel.swap
 
-    def counting(channel, outgoing, sizes):
+    def counting(channel, outgoing, *others):
         if outgoing[0].dtype == torch.float32:
             crossing.extend(part.numel() for to, part in enumerate(outgoing) if to // 3 != channel.rank // 3)
-        return real(channel, outgoing, sizes)
+        return real(channel, outgoing, *others)
 
     monkeypatch.setattr(Channel, "swap", counting)
     for sharding, vectors in (("table_row_wise", 30), ("row_wise", 180), ("replicated", 0)):

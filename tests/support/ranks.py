@@ -79,6 +79,8 @@ def _train_rank(job, world, keys, device, host_of=None):
 
 def _train_process(job, rank, size, path, keys, device):
     torch.set_num_threads(1)
+    if device.type == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))
     return _train_rank(job, World(rank, size, dist.FileStore(path, size), timeout_seconds=120), keys, device)
 
 
@@ -88,7 +90,7 @@ def train(tree, *overrides, keys=(), device=CPU, processes=False, live=None, hos
     Threads share torch's random generator, so a model that draws from it on several ranks needs processes.
     """
     with tempfile.TemporaryDirectory() as folder:
-        defaults = [f"run.dir={folder}/run", f"storage={{dir: {folder}/ssd, cache_size: 64MiB}}"]
+        defaults = [f"run.dir={folder}/run", f"storage={{dir: {folder}/ssd, cache_size: 64MiB, host_cache_size: 0}}"]
         job = prepare_job(build_config(tree, [*defaults, *overrides]))
         cluster, keys = job.config.cluster, list(keys)
         size = (live or cluster.max_workers) + cluster.shard_actors

@@ -132,6 +132,8 @@ def test_counters_match_a_run_traced_by_hand(tmp_path, offloaded, numbers):
         "cache_hits": 1,
         "cache_misses": 3,
         "evictions": 2,
+        "host_cache_hits": 0,
+        "host_cache_misses": 0,
         "ssd_read_bytes": record,
         "ssd_write_bytes": 2 * record,
     }

@@ -1,0 +1,54 @@
+"""Pooling by FBGEMM's table-batched embedding (TBE) operator."""
+
+import functools
+import logging
+
+import torch
+from torch import Tensor
+
+from app.embedding.reference import DeviceBags
+
+_SUM = 0  # FBGEMM's PoolingMode.SUM
+_CUDA_MAX_DIM = 1024  # Some builds take 2,048.
+
+
+@functools.cache
+def has_fbgemm() -> bool:
+    root = logging.getLogger()
+    level = root.level
+    root.setLevel(max(level, logging.WARNING))  # FBGEMM announces each of its libraries there.
+    try:
+        import fbgemm_gpu  # noqa: F401 - registers the operators
+    except (ImportError, OSError) as error:
+        logging.getLogger(__name__).warning(
+            "FBGEMM did not load (%s), so torch pools instead. The `cpu` and `gpu` extras install it.", error
+        )
+        return False
+    finally:
+        root.setLevel(level)
+    return True
+
+
+def cuda_can_pool(rows: Tensor) -> bool:
+    """Its CUDA kernels load four numbers at a time, from aligned addresses."""
+    return rows.shape[1] % 4 == 0 and rows.shape[1] <= _CUDA_MAX_DIM and rows.data_ptr() % 16 == 0
+
+
+def tbe_pool(rows: Tensor, bags: DeviceBags) -> Tensor:
+    """To TBE the cache is one table, whichever tables its slots hold, so one call pools them all."""
+    count, dim = rows.shape
+    ends = torch.arange(2, device=rows.device)  # Made there, since a copy to the device would wait for it.
+    return torch.ops.fbgemm.dense_embedding_codegen_lookup_function(
+        dev_weights=rows.view(-1),
+        weights_offsets=ends[:1],
+        D_offsets=ends.int() * dim,
+        total_D=dim,
+        max_D=dim,
+        hash_size_cumsum=ends * count,
+        total_hash_size_bits=count.bit_length(),
+        indices=bags.indices,
+        offsets=bags.offsets,
+        pooling_mode=_SUM,
+        indice_weights=bags.weights,
+        feature_requires_grad=None,
+    )

@@ -1,0 +1,55 @@
+"""What can be known of the GPU's kernels without one: that they compile, and that a wrong one is not trusted."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from app.config import build_config
+from app.embedding.backends import checked
+from app.embedding.banks import banks_of
+from app.embedding.gpu import GpuBackend
+from app.embedding.reference import TorchBackend
+from tests.support.servers import ROOT, environment
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+OPTIMIZERS = ["sgd", "rowwise_adagrad", "adagrad", "partial_rowwise_adam", "adam"]
+
+
+def banks(*rules):
+    tables = {f"t{i}": {"features": ["id"], **rule} for i, rule in enumerate(rules)}
+    return banks_of(build_config({"data": {"train": "unused", "label": "y"}, "tables": tables}))
+
+
+def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
+    variables = environment(TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+    command = [sys.executable, "-m", "tests.support.ahead_of_time"]
+    done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    compiled = done.stdout.split()
+    for target in ("sm_80", "sm_90a"):
+        assert (compiled.count(f"update_rows:{target}"), compiled.count(f"add_runs:{target}")) == (15, 6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("where", ["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_optimizer_passes_the_start_up_check_in_every_type(where, dtype, caplog):
+    rules = [
+        {"dim": dim, "optimizer": name, "dtype": dtype} for dim, name in zip([1, 8, 130, 5, 6], OPTIMIZERS, strict=True)
+    ]
+    checked(GpuBackend(DEVICE), banks(*rules))
+    assert "start-up check" not in caplog.text
+
+
+@pytest.mark.parametrize("fault", ["pool", "accumulate", "update"])
+def test_a_kernel_that_is_wrong_or_fails_is_replaced_loudly(fault, caplog):
+    def wrong(backend, first, *others):
+        if fault == "accumulate":
+            raise RuntimeError("no kernel image")
+        return getattr(TorchBackend, fault)(backend, first.mul_(1.001), *others)
+
+    backend = checked(type("Faulty", (TorchBackend,), {fault: wrong})(DEVICE), banks({"dim": 4}))
+    (warning,) = caplog.messages
+    assert f"this GPU's {fault} kernel failed its start-up check" in warning
+    assert getattr(backend, fault).__func__ is getattr(TorchBackend, fault)
