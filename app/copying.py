@@ -17,7 +17,7 @@ _BYTES = ir.IntType(8).as_pointer()
 
 
 @intrinsic
-def _copy(_context: Any, target: Any, source: Any, size: Any) -> Any:
+def copy_bytes(_context: Any, target: Any, source: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         cgutils.raw_memcpy(builder, *(builder.inttoptr(at, _BYTES) for at in arguments[:2]), arguments[2], 1)
 
@@ -74,7 +74,7 @@ def _copy_rows(
             expect(target + to[i + AHEAD] * target_stride, size)
         if i + AHEAD < len(rows):
             expect(source + rows[i + AHEAD] * source_stride, size)
-        _copy(
+        copy_bytes(
             target + (to[i] if len(to) else i) * target_stride,
             source + (rows[i] if len(rows) else i) * source_stride,
             size,
@@ -90,4 +90,4 @@ def copy_runs(
     for run in range(len(lengths)):
         if run + AHEAD < len(lengths):
             expect(origin + starts[run + AHEAD] * size, lengths[run + AHEAD] * size)
-        _copy(destination + places[run] * size, origin + starts[run] * size, lengths[run] * size)
+        copy_bytes(destination + places[run] * size, origin + starts[run] * size, lengths[run] * size)

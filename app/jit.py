@@ -9,3 +9,8 @@ import numba
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles with IEEE arithmetic in the written order, so that results repeat bit for bit."""
     return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+
+
+def vector_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """May reorder sums, to use vector instructions. Results repeat on one kind of processor, as a BLAS's do."""
+    return numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})(function)

@@ -1,5 +1,6 @@
 """Host memory: how much is free, and arrays that take it only as they fill."""
 
+import ctypes
 import math
 import mmap
 from contextlib import suppress
@@ -36,3 +37,11 @@ def map_pages(size: int) -> mmap.mmap:
 
 def lazy_zeros(shape: tuple[int, ...], dtype: npt.DTypeLike) -> np.ndarray:
     return np.ndarray(shape, dtype, map_pages(math.prod(shape) * np.dtype(dtype).itemsize))
+
+
+def keep_freed_memory() -> None:
+    """Left alone, glibc hands each step's arrays back to the kernel, which zeroes them again for the next step."""
+    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for setting, size in ((trim_threshold, 2**28), (top_pad, 2**26), (mmap_threshold, 2**25)):
+            mallopt(setting, size)

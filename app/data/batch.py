@@ -32,6 +32,11 @@ class Jagged:
         return len(self.lengths)
 
     @cached_property
+    def offsets(self) -> np.ndarray:
+        """Where each bag's values start: [samples * features + 1]."""
+        return offsets_of(self.lengths)
+
+    @cached_property
     def starts(self) -> np.ndarray:
         """Where each sample's values start: [samples + 1]."""
         return offsets_of(self.lengths.sum(axis=1))

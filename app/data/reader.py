@@ -15,6 +15,7 @@ from app.data.batch import Batch
 from app.data.decode import Decoder
 from app.data.files import GroupReader, RowGroup
 from app.data.order import Cut, Piece, Window, windows
+from app.data.window_buffers import WindowBuffers
 from app.hashing import derive_seed
 
 _DECODE_ROWS = 4096
@@ -67,6 +68,7 @@ class Reader:
         self._config, self._groups, self._channel = config, groups, channel
         self._decoder = Decoder(config)
         self._files = GroupReader(self._decoder.columns)
+        self._buffers = WindowBuffers()
         self._open: dict[int, _OpenGroup] = {}
         self._shuffle = training and config.data.shuffle
         self._epoch_samples = sum(group.rows for group in groups)
@@ -111,10 +113,10 @@ class Reader:
 
     def _decode(self, window: Window, trained: int) -> _Decoded:
         mine = [piece.turn % self._trainers == self._channel.rank for piece in window.pieces]
-        parts = [part for piece, held in zip(window.pieces, mine, strict=True) if held for part in self._read(piece)]
+        parts = (part for piece, held in zip(window.pieces, mine, strict=True) if held for part in self._read(piece))
         held = np.repeat(mine, [piece.rows for piece in window.pieces])
         rows = np.where(held, np.cumsum(held) - 1, -1)
-        return _Decoded(Batch.concat(parts or [self._decoder.empty()]), rows[window.order()[trained:]])
+        return _Decoded(self._buffers.concat(self._decoder.empty(), parts), rows[window.order()[trained:]])
 
     def _read(self, piece: Piece) -> Iterator[Batch]:
         if piece.turn not in self._open:

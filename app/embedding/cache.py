@@ -1,5 +1,6 @@
 """One bank's rows on one shard: in slots on the device, in host memory, on SSD, or not made yet."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ class Admitted(NamedTuple):
     from_host: np.ndarray
     """Whether each row was in the host tier."""
     evicted_tables: np.ndarray
+    load: Callable[[], None]
+    """Brings the other rows from SSD, or makes them. It must be called, on any thread."""
 
 
 class Cache:
@@ -56,35 +59,36 @@ class Cache:
         self.resize(0)
 
     def snapshot(self, since: int) -> Snapshot:
-        return Snapshot([self.tier, *([self.host] if self.host else [])], self.store, since)
+        return Snapshot(self._tiers, self.store, since)
+
+    @property
+    def _tiers(self) -> list[Tier]:
+        return [self.tier, self.host] if self.host else [self.tier]
 
     def admit(self, tables: np.ndarray, ids: np.ndarray) -> Admitted:
-        """Brings rows into pinned slots."""
-        empty, victims = self.tier.slots.claim(len(ids))
-        evicted, records, dirty = (
-            self.tier.slots.tables[victims],
-            self._layout.blank(tables, ids),
-            np.zeros(len(ids), bool),
-        )
-        host_slots, found = self._read_below(records)
-        if self.host:
-            dirty[host_slots >= 0] = self.host.hand_up(host_slots[host_slots >= 0])
-        if not self.bank.frozen:
-            new = np.flatnonzero(~found)
-            first = self._initializer.weights(tables[new], ids[new], self._layout.dim)
-            copy_rows(records["weights"], new, narrow(first, self._layout.dtype), None)
-        # Finished before the next step's rows are read, so one that is wanted again comes back with its newest value.
+        """Gives rows pinned slots."""
+        tier, host_slots = self.tier, self.host.slots.find(tables, ids) if self.host else np.full(len(ids), -1)
+        empty, victims = tier.slots.claim(tables, ids)
+        slots, evicted, near = np.concatenate([empty, victims]), tier.slots.tables[victims], host_slots >= 0
+        handed_up = self.host.hand_up(host_slots[near]) if self.host else None
+        # Written before any later read is planned, so a row that is wanted again comes back with its newest value.
         self._evict(victims)
-        slots = np.concatenate([empty, victims])
-        self.tier.fill(slots, records, dirty)
-        return Admitted(slots, host_slots >= 0, evicted)
+        tier.assign(slots, tables, ids)
+        if handed_up:
+            tier.fill(slots[near], handed_up[0])
+            tier.dirty[slots[near]] = handed_up[1]
+        records = self._layout.blank(tables[~near], ids[~near])
+        stored, read = self.store.plan_read(records)
 
-    def _read_below(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Fills records in from the host tier or the SSD. Returns their host slots, and which were in either."""
-        if self.host is None:
-            return np.full(len(records), -1), self.store.read(records)
-        slots = self.host.read(records)
-        return slots, self.store.read(records, skip=slots >= 0) | (slots >= 0)
+        def load() -> None:
+            read()
+            if not self.bank.frozen:
+                new = np.flatnonzero(~stored)
+                first = self._initializer.weights(records["table"][new], records["id"][new], self._layout.dim)
+                copy_rows(records["weights"], new, narrow(first, self._layout.dtype), None)
+            tier.fill(slots[~near], records)
+
+        return Admitted(slots, near, evicted, load)
 
     def _evict(self, slots: np.ndarray) -> None:
         self.tier.before_change(slots)
@@ -101,10 +105,12 @@ class Cache:
 
     def peek(self, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """The rows as they are now, changing nothing. A row that was never trained or loaded is zeros."""
-        slots, records = self.tier.slots.find(tables, ids), np.empty(len(ids), self._layout.whole)
-        cached, others = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
-        self._read_below(outside := self._layout.blank(tables[others], ids[others]))
-        for positions, found in ((cached, self.tier.copy(slots[cached])), (others, outside)):
-            copy_rows(bytes_of(records), positions, bytes_of(found), None)
+        records, found = self._layout.blank(tables, ids), np.zeros(len(ids), bool)
+        for tier in self._tiers:
+            slots = tier.slots.find(tables, ids)
+            here = np.flatnonzero((slots >= 0) & ~found)
+            copy_rows(bytes_of(records), here, bytes_of(tier.copy(slots[here])), None)
+            found[here] = True
+        self.store.read(records, skip=found)
         records["weights"][records["step"] == UNTRAINED] = 0
         return records

@@ -9,11 +9,14 @@ from app.embedding.optimizers import Coefficients, Update, moments
 from app.embedding.reference import DeviceBags, TorchBackend, as_stored
 from app.embedding.rounding import GRIDS, round_array
 from app.embedding.tbe import has_fbgemm, tbe_pool
-from app.jit import kernel
+from app.jit import kernel, vector_kernel
+from app.lanes import LANES, LANES_BYTES, address_of, each, load, plus_product, store
 from app.memory import lazy_zeros
+from app.parallel import spread
 
+_SAMPLE = 512
 _NO_WEIGHTS = np.empty(0, np.float32)
-F32 = np.float32
+F32, U64 = np.float32, np.uint64
 
 
 class CpuBackend(TorchBackend):
@@ -39,34 +42,60 @@ class CpuBackend(TorchBackend):
     def accumulate(self, gradients: Tensor, bags: DeviceBags, pooled_gradients: Tensor) -> None:
         weights = _NO_WEIGHTS if bags.weights is None else bags.weights.numpy()
         pooled = pooled_gradients.contiguous().numpy()
-        _accumulate(gradients.numpy(), bags.offsets.numpy(), bags.indices.numpy(), weights, pooled)
+        numbers = len(bags.indices) * gradients.shape[1]
+        spread(_accumulate, numbers // 4, gradients.numpy(), bags.offsets.numpy(), bags.indices.numpy(), weights, pooled)
 
     def update(self, weights: Tensor, state: Tensor, slots: Tensor, gradients: Tensor, update: Update) -> None:
         seconds, _ = moments(update.config.optimizer, weights.shape[1])
         by = Coefficients(*map(F32, update.coefficients))  # type: ignore[arg-type]
         rule = state.numpy(), slots.numpy(), gradients.numpy(), F32(float(update.scale)), seconds, by
         if update.noise is None:
-            _update(weights.numpy(), slots.numpy(), *rule)
+            spread(_update, gradients.numel(), weights.numpy(), slots.numpy(), *rule)
             return
         rows = weights.index_select(0, slots).float()
-        _update(rows.numpy(), np.arange(len(rows)), *rule)
+        spread(_update, gradients.numel(), rows.numpy(), np.arange(len(rows)), *rule)
         round_array(rows.numpy(), update.noise.numpy(), GRIDS[weights.dtype])
         self.write_rows(weights, slots.numpy(), as_stored(rows.to(weights.dtype)).numpy())
 
 
 @kernel
-def _accumulate(
-    gradients: np.ndarray, offsets: np.ndarray, indices: np.ndarray, weights: np.ndarray, pooled: np.ndarray
-) -> None:
-    for bag in range(len(pooled)):
-        source = pooled[bag]
-        for at in range(offsets[bag], offsets[bag + 1]):
-            target, weight = gradients[indices[at]], weights[at] if len(weights) else F32(1)
-            for column in range(len(source)):
-                target[column] += weight * source[column]
+def _boundary(indices: np.ndarray, part: int, parts: int) -> int:
+    """The first row of a part, such that parts have about as many ids each."""
+    if part == 0 or part == parts:
+        return 0 if part == 0 else 2**62
+    sample = np.sort(indices[np.arange(_SAMPLE) * 2654435761 % len(indices)])
+    return sample[_SAMPLE * part // parts]
 
 
 @kernel
+def _accumulate(
+    part: int,
+    parts: int,
+    gradients: np.ndarray,
+    offsets: np.ndarray,
+    indices: np.ndarray,
+    weights: np.ndarray,
+    pooled: np.ndarray,
+) -> None:
+    """Each part has rows of its own, so a row's gradients are added in sample order however many there are."""
+    dim, width = gradients.shape[1], gradients.strides[0]
+    rows, bags, whole = address_of(gradients), address_of(pooled), dim // LANES * LANES
+    low, high = _boundary(indices, part, parts), _boundary(indices, part + 1, parts)
+    for bag in range(len(pooled)):
+        for at in range(offsets[bag], offsets[bag + 1]):
+            soon = indices[U64(min(at + AHEAD, len(indices) - 1))]
+            if low <= soon < high:
+                expect(rows + soon * width, width)
+            if low <= indices[at] < high:
+                target, source = rows + indices[at] * width, bags + bag * width
+                weight = weights[at] if len(weights) else F32(1)
+                for byte in range(0, 4 * whole, LANES_BYTES):
+                    store(target + byte, plus_product(load(target + byte), each(weight), load(source + byte)))
+                for column in range(whole, dim):
+                    gradients[indices[at], column] += weight * pooled[bag, column]
+
+
+@vector_kernel
 def _mean_square(gradient: np.ndarray, scale: np.float32) -> np.float32:
     total = F32(0)
     for column in range(len(gradient)):
@@ -76,6 +105,8 @@ def _mean_square(gradient: np.ndarray, scale: np.float32) -> np.float32:
 
 @kernel
 def _update(
+    part: int,
+    parts: int,
     weights: np.ndarray,
     rows: np.ndarray,
     state: np.ndarray,
@@ -87,10 +118,10 @@ def _update(
 ) -> None:
     """Gradient `i` belongs to `weights[rows[i]]` and `state[slots[i]]`."""
     dim, has_first = weights.shape[1], state.shape[1] > seconds
-    for i in range(len(slots)):
+    for i in range(len(slots) * part // parts, len(slots) * (part + 1) // parts):
         if i + AHEAD < len(slots):
-            expect(np.int64(weights.ctypes.data) + rows[i + AHEAD] * weights.strides[0], weights.strides[0])
-            expect(np.int64(state.ctypes.data) + slots[i + AHEAD] * state.strides[0], state.strides[0])
+            expect(address_of(weights) + rows[i + AHEAD] * weights.strides[0], weights.strides[0])
+            expect(address_of(state) + slots[i + AHEAD] * state.strides[0], state.strides[0])
         row, gradient, kept = weights[rows[i]], gradients[i], state[slots[i]]
         direction, rate = gradient, by.rate * scale
         if has_first:

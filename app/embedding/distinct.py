@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from app.data.batch import Jagged
-from app.hashing import U64, hash_key
+from app.hashing import GOLDEN, U64
 from app.jit import kernel
 
 
 @dataclass(frozen=True)
 class Distinct:
-    """Rows in the order that they first appear."""
+    """Rows, table after table."""
 
     tables: np.ndarray  # int32 [rows]
     ids: np.ndarray  # int64 [rows]
@@ -25,7 +25,8 @@ class Distinct:
     def of(bags: Jagged, table_of_feature: np.ndarray) -> "Distinct":
         count = len(bags.values)
         tables, ids, row_of_id = (np.empty(count, np.int32), np.empty(count, np.int64), np.empty(count, np.int64))
-        rows = _deduplicate(bags.lengths, bags.values, table_of_feature, tables, ids, row_of_id)
+        order = np.argsort(table_of_feature, kind="stable")
+        rows = _deduplicate(bags.offsets, bags.values, table_of_feature, order, tables, ids, row_of_id)
         return Distinct(tables[:rows].copy(), ids[:rows].copy(), row_of_id)
 
     def among(self, tables: Sequence[np.ndarray], ids: Sequence[np.ndarray], own: int) -> "Distinct":
@@ -44,38 +45,41 @@ class Bags:
 
 
 @kernel
-def _probe(known: np.ndarray, tables: np.ndarray, ids: np.ndarray, table: int, row_id: int) -> np.uint64:
-    mask = U64(len(known) - 1)
-    at = (hash_key(table, row_id) >> U64(24)) & mask
-    while known[at] >= 0 and (ids[known[at]] != row_id or tables[known[at]] != table):
+def _entry(known: np.ndarray, shift: np.uint64, row_id: int) -> np.uint64:
+    """The id's entry, or the free one where it would go. An entry is an id, then its row's number plus one."""
+    at, mask = (U64(row_id) ^ U64(row_id) >> U64(32)) * GOLDEN >> shift, ~U64(0) >> shift
+    while known[at, 1] != 0 and known[at, 0] != row_id:
         at = (at + U64(1)) & mask
     return at
 
 
 @kernel
 def _deduplicate(
-    lengths: np.ndarray,
+    offsets: np.ndarray,
     values: np.ndarray,
     table_of_feature: np.ndarray,
+    order: np.ndarray,
     tables: np.ndarray,
     ids: np.ndarray,
     row_of_id: np.ndarray,
 ) -> int:
-    # The hash table grows with the distinct rows, not with the ids, to stay in the processor's cache.
-    known = np.full(4096, -1, np.int32)
-    rows = start = 0
-    for sample in range(lengths.shape[0]):
-        for feature in range(lengths.shape[1]):
-            table, stop = np.int64(table_of_feature[feature]), start + lengths[sample, feature]
-            while 3 * (rows + stop - start) > len(known):
-                known = np.full(4 * len(known), -1, np.int32)
-                for row in range(rows):
-                    known[_probe(known, tables, ids, np.int64(tables[row]), ids[row])] = row
-            for i in range(start, stop):
-                at = _probe(known, tables, ids, table, values[i])
-                if known[at] < 0:
-                    known[at], tables[rows], ids[rows] = rows, table, values[i]
+    """A table at a time, in a hash table that grows with its distinct rows, to stay in the processor's cache."""
+    known, table, first, rows, bits = np.zeros((1, 2), np.int64), -1, 0, 0, 0
+    for feature in order:
+        if table_of_feature[feature] != table:
+            table, first, bits = table_of_feature[feature], rows, 0
+        for bag in range(feature, len(offsets) - 1, len(order)):
+            start, stop = offsets[bag], offsets[bag + 1]
+            if 3 * (rows - first + stop - start) >= 1 << bits:
+                bits = max(bits + 2, int(np.log2(3 * (rows - first + stop - start) + 1)) + 1, 8)
+                known = np.zeros((1 << bits, 2), np.int64)
+                for row in range(first, rows):
+                    at = _entry(known, U64(64 - bits), ids[row])
+                    known[at, 0], known[at, 1] = ids[row], row + 1
+            for i in range(U64(start), U64(stop)):
+                at = _entry(known, U64(64 - bits), values[i])
+                if known[at, 1] == 0:
+                    known[at, 0], known[at, 1], tables[rows], ids[rows] = values[i], rows + 1, table, values[i]
                     rows += 1
-                row_of_id[i] = known[at]
-            start = stop
+                row_of_id[i] = known[at, 1] - 1
     return rows

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from app.copying import bytes_of, copy_rows
 from app.embedding.cpu import CpuBackend
 from app.embedding.tier import Tier
 from app.storage.layout import RowLayout
@@ -21,21 +20,17 @@ class HostTier(Tier):
             part = records[start : start + self.slots.capacity]
             slots = self.slots.find(part["table"], part["id"])
             self.slots.pin(slots[slots >= 0])
-            empty, victims = self.slots.claim(int(np.count_nonzero(slots < 0)))
+            empty, victims = self.slots.claim(part["table"][slots < 0], part["id"][slots < 0])
             slots[slots < 0] = np.concatenate([empty, victims])
             self.before_change(slots)
             self._store.write(self.copy(victims[self.dirty[victims]]))
-            self.fill(slots, part, dirty[start : start + len(part)])
+            self.assign(slots, part["table"], part["id"])
+            self.fill(slots, part)
+            self.dirty[slots] = dirty[start : start + len(part)]
             self.slots.unpin(slots)
 
-    def read(self, records: np.ndarray) -> np.ndarray:
-        """Fills in the records that it holds. Returns each one's slot, or -1."""
-        slots = self.slots.find(records["table"], records["id"])
-        copy_rows(bytes_of(records), np.flatnonzero(slots >= 0), bytes_of(self.copy(slots[slots >= 0])), None)
-        return slots
-
-    def hand_up(self, slots: np.ndarray) -> np.ndarray:
-        """Which of these rows are dirty. Storing them becomes the job of the tier above."""
+    def hand_up(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Records, and which of them are dirty. Storing those becomes the job of the tier above."""
         dirty = self.dirty[slots]
         self.dirty[slots] = False
-        return dirty
+        return self.copy(slots), dirty

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.data.batch import offsets_of
 from app.embedding.distinct import Bags
 from app.embedding.reference import DeviceBags, TorchBackend
 
@@ -16,7 +15,7 @@ class Lookup:
 
     def __init__(self, backend: TorchBackend, bags: Bags) -> None:
         self.rows, self.ids_by_feature = bags.rows, bags.ids.lengths.sum(axis=0)
-        self._backend, self._host_offsets = backend, offsets_of(bags.ids.lengths)
+        self._backend, self._host_offsets = backend, bags.ids.offsets
         upload = backend.streams.ids.upload
         self._offsets, self._row_of_id = upload(self._host_offsets), upload(bags.rows.row_of_id)
         self._weights = None if bags.ids.weights is None else upload(bags.ids.weights)

@@ -3,8 +3,8 @@
 import functools
 import threading
 from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,15 +30,19 @@ from app.streams import Mark
 
 _OF_A_STEP = ("lookups", "cache_hits", "cache_misses", "evictions", "host_cache_hits", "host_cache_misses")
 COUNTERS = ("rows", *_OF_A_STEP, "ssd_read_bytes", "ssd_write_bytes")
+_LOADERS = 2  # One keeps the disk busy while the other checks and copies what it has read.
+_LOAD_AT_ONCE = 16  # So few rows are not worth a thread's waking.
 
 
 @dataclass
 class Prefetched:
-    """A step whose rows are in the cache, and stay there until it has been trained."""
+    """A step whose rows have slots in the cache, and keep them until it has been trained."""
 
     step: int
     lookups: list[Lookup]
     counts: dict[str, np.ndarray]
+    loads: list[Future[Mark]] = field(default_factory=list)
+    """The step may start once each of these marks is reached."""
     trained: Future[Mark] = field(default_factory=Future)
     """Set when its update has been queued, to the mark at which that is done."""
 
@@ -75,7 +79,7 @@ class Shard:
         self._own_tables = np.isin(np.arange(len(config.tables)), [t for c in self.own_caches for t in c.bank.tables])
         self._counts = {name: np.zeros(len(config.tables), np.int64) for name in COUNTERS}
         self._in_flight: deque[Prefetched] = deque()
-        self._cancelled = False
+        self._cancelled, self._loaders = False, ThreadPoolExecutor(_LOADERS, "load")
         # Held while rows move. Prefetch lets go of it when it waits for a step, so that a snapshot can be taken.
         self._moving = threading.Lock()
 
@@ -87,27 +91,35 @@ class Shard:
         for cache, tables, lookup in zip(self.caches, self._tables, lookups, strict=True):
             np.add.at(prefetched.counts["lookups"], tables, lookup.ids_by_feature)
             with self._moving:
-                slots = self._pin(cache, lookup.rows, prefetched.counts)
+                slots = self._pin(cache, lookup.rows, prefetched)
             exact = cache.bank.layout.dtype == "float32"
             noise = None if exact else self.initializer.noise(lookup.rows.tables, lookup.rows.ids, step)
             lookup.resolve(cache.tier.weights, slots, noise)
         self._in_flight.append(prefetched)
         return prefetched
 
-    def _pin(self, cache: Cache, rows: Distinct, counts: dict[str, np.ndarray]) -> np.ndarray:
+    def _pin(self, cache: Cache, rows: Distinct, prefetched: Prefetched) -> np.ndarray:
         slots = cache.tier.slots.find(rows.tables, rows.ids)
         hits, misses = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
         cache.tier.slots.pin(slots[hits])
         while self._in_flight and (self._oldest_is_done() or cache.tier.slots.unpinned < len(misses)):
             self._release_oldest()
         missed = rows.tables[misses]
-        slots[misses], from_host, evicted = cache.admit(missed, rows.ids[misses])
+        slots[misses], from_host, evicted, load = cache.admit(missed, rows.ids[misses])
+        if len(misses) > _LOAD_AT_ONCE:
+            prefetched.loads.append(self._loaders.submit(self._loaded, load))
+        else:
+            load()
         tallies = {"cache_hits": rows.tables[hits], "cache_misses": missed, "evictions": evicted}
         if cache.host:
             tallies |= {"host_cache_hits": missed[from_host], "host_cache_misses": missed[~from_host]}
         for name, tables in tallies.items():
-            counts[name] += self._tally(tables)
+            prefetched.counts[name] += self._tally(tables)
         return slots
+
+    def _loaded(self, load: Callable[[], None]) -> Mark:
+        load()
+        return self.backend.streams.rows.mark()
 
     def _oldest_is_done(self) -> bool:
         trained = self._in_flight[0].trained
@@ -203,6 +215,7 @@ class Shard:
         self._cancelled = True
 
     def close(self) -> None:
+        self._loaders.shutdown()
         for cache in self.caches:
             cache.close()
         self._disk.close()

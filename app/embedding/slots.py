@@ -2,24 +2,34 @@
 
 import numpy as np
 
+from app.copying import AHEAD, expect
+from app.hashing import U64, hash_key
 from app.jit import kernel
 from app.memory import lazy_zeros
 from app.storage.index import Index
 
 MAX_SLOTS = 2**31 - 1
 _MAX_USES = 15
+_CANDIDATES = 12  # For each victim.
+_GHOSTS_PER_SLOT = 4
+_TURNOVERS_PER_HALVING = 5
 
 
 class Slots:
-    """Eviction is CLOCK with a count of uses: each pass of the hand takes one off, and evicts at zero."""
+    """Evicts the least used of the slots that a clock's hand passes next.
+
+    An evicted row's count of uses lives on as a ghost of two bytes, so that a row which keeps coming back earns its
+    place. All counts are halved as the cache turns over, so that rows which were once popular lose theirs.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.filled = capacity, 0
         self.unpinned = capacity
         self.tables, self.ids = lazy_zeros((capacity,), np.int32), lazy_zeros((capacity,), np.int64)
         self._pins, self._uses = lazy_zeros((capacity,), np.int16), lazy_zeros((capacity,), np.uint8)
-        self._index = Index(max_load=0.5, growth=1.5)
-        self._hand = 0
+        self._ghosts = lazy_zeros((_GHOSTS_PER_SLOT * capacity,), np.uint16)
+        self._index = Index(max_load=0.5, growth=2, most=capacity)
+        self._hand = self._evictions = 0
 
     def find(self, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """Each row's slot, or -1."""
@@ -27,40 +37,116 @@ class Slots:
 
     def pin(self, slots: np.ndarray) -> None:
         """Keeps these distinct slots from eviction until they are unpinned, and counts a use of each."""
-        pins = self._pins[slots]
-        self.unpinned -= len(pins) - int(np.count_nonzero(pins))
-        self._pins[slots] = pins + 1
-        self._uses[slots] = np.minimum(self._uses[slots] + 1, _MAX_USES)
+        self.unpinned -= _pin(self._pins, self._uses, slots)
 
     def unpin(self, slots: np.ndarray) -> None:
-        self._pins[slots] = pins = self._pins[slots] - 1
-        self.unpinned += len(pins) - int(np.count_nonzero(pins))
+        self.unpinned += _unpin(self._pins, slots)
 
-    def claim(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Pins `count` slots for new rows. Returns those that were empty, and those that hold a row to evict."""
-        assert count <= self.unpinned
-        empty = np.arange(self.filled, min(self.filled + count, self.capacity))
-        self._pins[empty] = 1
-        victims = np.empty(count - len(empty), np.int64)
-        self._hand = _sweep(self._pins, self._uses, self._hand, victims)
-        self._index.remove(self.tables[victims], self.ids[victims])
-        self.filled, self.unpinned = self.filled + len(empty), self.unpinned - count
+    def claim(self, tables: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Pins a slot for each new row. Returns those that were empty, then those that hold a row to evict."""
+        assert len(ids) <= self.unpinned
+        empty = np.arange(self.filled, min(self.filled + len(ids), self.capacity))
+        self._pins[empty] = self._uses[empty] = 1
+        victims = np.empty(len(ids) - len(empty), np.int64)
+        if len(victims):
+            self._hand = _choose(self._pins, self._uses, self._hand, victims)
+            leaving, coming = (self.tables[victims], self.ids[victims]), (tables[len(empty) :], ids[len(empty) :])
+            self._index.remove(*leaving)
+            _exchange_ghosts(self._ghosts, self._uses, victims, _hashes(*leaving), _hashes(*coming))
+            self._age(len(victims))
+        self.filled, self.unpinned = self.filled + len(empty), self.unpinned - len(ids)
         return empty, victims
 
     def assign(self, slots: np.ndarray, tables: np.ndarray, ids: np.ndarray) -> None:
         self.tables[slots], self.ids[slots] = tables, ids
         self._index.put(tables, ids, slots)
 
+    def _age(self, evictions: int) -> None:
+        self._evictions += evictions
+        if self._evictions >= _TURNOVERS_PER_HALVING * self.capacity:
+            self._evictions = 0
+            _halve(self._uses)
+            _halve(self._ghosts)
+
 
 @kernel
-def _sweep(pins: np.ndarray, uses: np.ndarray, hand: int, victims: np.ndarray) -> int:
+def _pin(pins: np.ndarray, uses: np.ndarray, slots: np.ndarray) -> int:
+    newly = 0
+    for slot in slots:
+        newly += pins[slot] == 0
+        pins[slot] += 1
+        uses[slot] = min(uses[slot] + 1, _MAX_USES)
+    return newly
+
+
+@kernel
+def _unpin(pins: np.ndarray, slots: np.ndarray) -> int:
+    freed = 0
+    for slot in slots:
+        pins[slot] -= 1
+        freed += pins[slot] == 0
+    return freed
+
+
+@kernel
+def _choose(pins: np.ndarray, uses: np.ndarray, hand: int, victims: np.ndarray) -> int:
+    """Pins the victims, and returns where the hand stops."""
+    having, at, candidates, passed = np.zeros(_MAX_USES + 1, np.int64), hand, 0, 0
+    while candidates < _CANDIDATES * len(victims) and passed < len(pins):
+        if pins[at] == 0:
+            having[uses[at]] += 1
+            candidates += 1
+        at, passed = at + 1 if at + 1 < len(pins) else 0, passed + 1
+    bar, at_bar = 0, len(victims)
+    while having[bar] < at_bar:
+        bar, at_bar = bar + 1, at_bar - having[bar]
     found = 0
     while found < len(victims):
-        if pins[hand] == 0:
-            if uses[hand] == 0:
-                victims[found], pins[hand] = hand, 1
-                found += 1
-            else:
-                uses[hand] -= 1
+        if pins[hand] == 0 and (uses[hand] < bar or (uses[hand] == bar and at_bar > 0)):
+            at_bar -= uses[hand] == bar
+            victims[found], pins[hand] = hand, 1
+            found += 1
         hand = hand + 1 if hand + 1 < len(pins) else 0
     return hand
+
+
+def _hashes(tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    return _hash_all(np.array(tables, np.int32), np.array(ids, np.int64))
+
+
+@kernel
+def _hash_all(tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    hashes = np.empty(len(ids), np.int64)
+    for i in range(len(ids)):
+        hashes[i] = hash_key(np.int64(tables[i]), ids[i]) >> U64(1)
+    return hashes
+
+
+@kernel
+def _exchange_ghosts(
+    ghosts: np.ndarray, uses: np.ndarray, slots: np.ndarray, leaving: np.ndarray, coming: np.ndarray
+) -> None:
+    """A ghost is 12 bits of its row's hash, then 4 bits of uses. It lies among four, where it replaces the least used."""
+    sets = len(ghosts) // 4
+    for i in range(len(slots)):
+        if i + AHEAD < len(slots):
+            for hashes in (leaving, coming):
+                expect(np.int64(ghosts.ctypes.data) + (hashes[i + AHEAD] >> 16) % sets * 8, 8)
+        first, before = (coming[i] >> 16) % sets * 4, 0
+        for at in range(first, first + 4):
+            if ghosts[at] & 0xFFF0 == coming[i] & 0xFFF0:
+                before, ghosts[at] = ghosts[at] & _MAX_USES, 0
+        first = (leaving[i] >> 16) % sets * 4
+        weakest = first + (leaving[i] & 3)
+        for at in range(first, first + 4):
+            if ghosts[at] & _MAX_USES < ghosts[weakest] & _MAX_USES:
+                weakest = at
+        ghosts[weakest] = leaving[i] & 0xFFF0 | uses[slots[i]]
+        uses[slots[i]] = min(before + 1, _MAX_USES)
+
+
+@kernel
+def _halve(counts: np.ndarray) -> None:
+    """The low four bits."""
+    for i in range(len(counts)):
+        counts[i] -= ((counts[i] & _MAX_USES) + 1) >> 1

@@ -33,8 +33,12 @@ class Tier:
         self._backend.read_rows(self.state, slots, records["state"])
         return records
 
-    def fill(self, slots: np.ndarray, records: np.ndarray, dirty: np.ndarray) -> None:
+    def assign(self, slots: np.ndarray, tables: np.ndarray, ids: np.ndarray) -> None:
+        self.slots.assign(slots, tables, ids)
+        self.dirty[slots] = False
+
+    def fill(self, slots: np.ndarray, records: np.ndarray) -> None:
+        """Any thread may, while the slots are pinned."""
         self._backend.write_rows(self.weights, slots, records["weights"])
         self._backend.write_rows(self.state, slots, records["state"])
-        self.steps[slots], self.dirty[slots] = records["step"], dirty
-        self.slots.assign(slots, records["table"], records["id"])
+        self.steps[slots] = records["step"]

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from app.models.layers import mlp
+from app.models.layers import Mlp
+from app.models.pooled import side_by_side
 
 
 class DCNv2(nn.Module):
@@ -27,7 +28,7 @@ class DCNv2(nn.Module):
             if type(count) is not int or count < 1:
                 raise ValueError(f"{name} is {count!r}. It must be a whole number above 0")
         self.features = list(feature_dims)
-        self.bottom = mlp("bottom", dense_dim, bottom) if dense_dim else None
+        self.bottom = Mlp("bottom", dense_dim, bottom) if dense_dim else None
         width = sum(feature_dims.values()) + ([dense_dim, *bottom][-1] if dense_dim else 0)
         self.cross = nn.ModuleList(
             nn.Sequential(
@@ -35,12 +36,12 @@ class DCNv2(nn.Module):
             )
             for _ in range(cross_layers)
         )
-        self.top = mlp("top", width, top)
+        self.top = Mlp("top", width, top)
         self.output = nn.Linear([width, *top][-1], labels)
 
     def forward(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
-        vectors = [pooled[feature] for feature in self.features]
-        x = first = torch.cat(vectors if self.bottom is None else [self.bottom(dense), *vectors], dim=1)
+        vectors = side_by_side(pooled, self.features)
+        x = first = vectors if self.bottom is None else torch.cat([self.bottom(dense), vectors], dim=1)
         for layer in self.cross:
             x = torch.addcmul(x, first, layer(x))
         return self.output(self.top(x)).squeeze(1)

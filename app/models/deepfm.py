@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from app.models.layers import mlp, projections
+from app.models.layers import Mlp, Projections
+from app.models.pooled import side_by_side
 
 
 class DeepFM(nn.Module):
@@ -20,17 +21,17 @@ class DeepFM(nn.Module):
     ) -> None:
         super().__init__()
         self.features, width = list(feature_dims), max(feature_dims.values())
-        self.projections = projections(list(feature_dims.values()), width)
+        self.projections = Projections(list(feature_dims.values()), width)
         self.dense_field = nn.Linear(dense_dim, width, bias=False) if dense_dim else None
         inputs = dense_dim + sum(feature_dims.values())
         self.linear, self.pairs = nn.Linear(inputs, labels, bias=False), nn.Parameter(torch.ones(width, labels))
-        self.top = mlp("top", inputs, top)
+        self.top = Mlp("top", inputs, top)
         self.output = nn.Linear([inputs, *top][-1], labels)
 
     def forward(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
-        vectors = [pooled[feature] for feature in self.features]
-        fields = [project(x) for project, x in zip(self.projections, vectors, strict=True)]
-        stacked = torch.stack(fields if self.dense_field is None else [*fields, self.dense_field(dense)], dim=1)
+        stacked = self.projections(pooled, self.features)
+        if self.dense_field is not None:
+            stacked = torch.cat([stacked, self.dense_field(dense)[:, None]], dim=1)
         products = (stacked.sum(dim=1).square() - stacked.square().sum(dim=1)) / 2  # Summed over all pairs of fields.
-        flat = torch.cat([dense, *vectors], dim=1)
+        flat = torch.cat([dense, side_by_side(pooled, self.features)], dim=1)
         return (self.linear(flat) + products @ self.pairs + self.output(self.top(flat))).squeeze(1)

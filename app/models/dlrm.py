@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from app.models.layers import mlp, projections
+from app.models.interaction import pairwise_dots
+from app.models.layers import Mlp, Projections
+from app.models.pooled import side_by_side
 
 
 class DLRM(nn.Module):
@@ -14,8 +16,6 @@ class DLRM(nn.Module):
     The top MLP reads the dot products and the bottom MLP's output. With no dense columns there is no
     bottom MLP, and it reads the pooled vectors in its place.
     """
-
-    pairs: Tensor
 
     def __init__(
         self,
@@ -28,22 +28,20 @@ class DLRM(nn.Module):
     ) -> None:
         super().__init__()
         self.features, width = list(feature_dims), max(feature_dims.values())
-        self.bottom = mlp("bottom", dense_dim, bottom) if dense_dim else None
+        self.bottom = Mlp("bottom", dense_dim, bottom) if dense_dim else None
         direct = [dense_dim, *bottom][-1] if dense_dim else sum(feature_dims.values())
         dims = [*feature_dims.values(), *([direct] if dense_dim else [])]
-        self.projections = projections(dims, width)
-        first, second = torch.triu_indices(len(dims), len(dims), offset=1)
-        self.register_buffer("pairs", first * len(dims) + second, persistent=False)
-        self.top = mlp("top", direct + len(first), top)
-        self.output = nn.Linear([direct + len(first), *top][-1], labels)
+        self.projections = Projections(dims, width)
+        pairs = len(dims) * (len(dims) - 1) // 2
+        self.top = Mlp("top", direct + pairs, top)
+        self.output = nn.Linear([direct + pairs, *top][-1], labels)
 
     def forward(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
-        vectors = [pooled[feature] for feature in self.features]
+        vectors = self.projections(pooled, self.features)
         if self.bottom is None:
-            direct = torch.cat(vectors, dim=1)
+            direct, last = side_by_side(pooled, self.features), vectors.detach()[:, :0]
         else:
             direct = self.bottom(dense)
-            vectors.append(direct)
-        stacked = torch.stack([project(x) for project, x in zip(self.projections, vectors, strict=True)], dim=1)
-        dots = torch.bmm(stacked, stacked.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
+            last = self.projections[-1](direct)[:, None]
+        dots = pairwise_dots(vectors, last)
         return self.output(self.top(torch.cat([direct, dots], dim=1))).squeeze(1)

@@ -75,7 +75,7 @@ class Replay:
         found = slots.find(tables, ids)
         missing = found < 0
         slots.pin(found[~missing])
-        empty, victims = slots.claim(int(missing.sum()))
+        empty, victims = slots.claim(tables[missing], ids[missing])
         evicted = slots.tables[victims]
         first_time = evicted_before.put(evicted, slots.ids[victims], np.zeros(len(victims))) < 0
         found[missing] = np.concatenate([empty, victims])

@@ -1,6 +1,5 @@
 """Batched reads from one folder, in the fastest way that its file system allows."""
 
-import copy
 import errno
 import os
 from collections.abc import Iterator
@@ -55,25 +54,12 @@ class ThreadedReads:
         self._pool.shutdown()
 
 
-class Disk:
-    """Direct I/O keeps rows out of the page cache, which would only repeat the shard's own cache."""
+class Lane:
+    """What one thread needs to use the disk."""
 
-    def __init__(self, folder: Path, *, direct: bool = True, aio: bool = True) -> None:
-        self.folder = folder
-        with disk_errors(folder, "write to"):
-            self.read_block = _direct_read_block(folder / "probe") if direct else 1
-        self.direct = self.read_block > 1
-        self._start(aio)
-
-    def twin(self) -> "Disk":
-        """The same disk, for another thread."""
-        twin = copy.copy(self)
-        twin._start(aio=isinstance(self.reads, KernelAio))
-        return twin
-
-    def _start(self, aio: bool) -> None:
+    def __init__(self, aio: bool) -> None:
         self.reads: KernelAio | ThreadedReads = ThreadedReads()
-        if self.direct and aio:
+        if aio:
             with suppress(OSError):
                 self.reads = KernelAio()
         self._buffer = lazy_zeros((0,), np.uint8)
@@ -84,11 +70,36 @@ class Disk:
             self._buffer = lazy_zeros((2 * size,), np.uint8)
         return self._buffer[:size]
 
+
+class Disk:
+    """Direct I/O keeps rows out of the page cache, which would only repeat the shard's own cache."""
+
+    def __init__(self, folder: Path, *, direct: bool = True, aio: bool = True) -> None:
+        self.folder = folder
+        with disk_errors(folder, "write to"):
+            self.read_block = _direct_read_block(folder / "probe") if direct else 1
+        self.direct = self.read_block > 1
+        self._aio, self._idle = aio and self.direct, list[Lane]()
+
+    @contextmanager
+    def lane(self) -> Iterator[Lane]:
+        try:
+            lane = self._idle.pop()
+        except IndexError:
+            lane = Lane(self._aio)
+        try:
+            yield lane
+        except BaseException:
+            lane.reads.close()  # Reads may still be in flight.
+            raise
+        self._idle.append(lane)
+
     def create(self, path: Path) -> int:
         return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | (os.O_DIRECT if self.direct else 0), 0o600)
 
     def close(self) -> None:
-        self.reads.close()
+        while self._idle:
+            self._idle.pop().reads.close()
 
 
 def _direct_read_block(path: Path) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from app.copying import bytes_of, copy_rows
 from app.storage.layout import RowLayout
 from app.storage.log import FrozenLog
 from app.storage.resident import ResidentState
@@ -27,7 +28,9 @@ class FrozenStore:
             if not (changed := records["step"] > self.since).all():
                 records = records.compress(changed)
             if self.resident is not None:
-                records = self.resident.complete(records, self.layout.whole)
+                stored, records = records, np.zeros(len(records), self.layout.whole)
+                copy_rows(bytes_of(records), None, bytes_of(stored), None)
+                self.resident.read(records, np.arange(len(records)))
                 records["checksum"] = checksums(records)
             yield records
 

@@ -1,10 +1,12 @@
 """A compact hash map from (table, id) to a number below 2**32 - 1, worked a batch at a time."""
 
+import math
 import mmap
 from collections.abc import Iterator
 
 import numpy as np
 
+from app.copying import AHEAD, expect
 from app.hashing import U64, hash_key
 from app.jit import kernel
 from app.memory import map_pages
@@ -15,10 +17,10 @@ _MOVE_ENTRIES = 2**20  # A whole number of huge pages.
 
 
 class Index:
-    """Open addressing with linear probing. `max_load` trades memory for speed."""
+    """Open addressing with linear probing. `max_load` trades memory for speed. It never holds over `most` keys."""
 
-    def __init__(self, max_load: float, growth: float) -> None:
-        self._max_load, self._growth = max_load, growth
+    def __init__(self, max_load: float, growth: float, most: float = math.inf) -> None:
+        self._max_load, self._growth, self._most = max_load, growth, most
         self._count = 0
         self._allocate(256)
 
@@ -31,14 +33,14 @@ class Index:
 
     def put(self, tables: np.ndarray, ids: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         """Returns the number that each key had before, or -1."""
-        self.reserve(self._count + len(ids))
+        self.reserve(int(min(self._count + len(ids), self._most)))
         before = _put(self._entries, *_keys(tables, ids), np.ascontiguousarray(numbers, np.int64))
         self._count += int(np.count_nonzero(before < 0))
         return before
 
     def reserve(self, count: int) -> None:
         if count > self._max_load * len(self._entries):
-            self._grow(int(count / self._max_load * self._growth) + 1)
+            self._grow(int(min(count * self._growth, self._most) / self._max_load) + 1)
 
     def items(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Chunks of tables, ids and numbers."""
@@ -90,9 +92,17 @@ def _find(entries: np.ndarray, table: int, row_id: int) -> int:
 
 
 @kernel
+def _look_ahead(entries: np.ndarray, tables: np.ndarray, ids: np.ndarray, i: int) -> None:
+    if i + AHEAD < len(ids):
+        home = _home(len(entries), np.int64(tables[i + AHEAD]), ids[i + AHEAD])
+        expect(np.int64(entries.ctypes.data) + home * entries.itemsize, 65)
+
+
+@kernel
 def _get(entries: np.ndarray, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
     numbers = np.empty(len(ids), np.int64)
     for i in range(len(ids)):
+        _look_ahead(entries, tables, ids, i)
         numbers[i] = np.int64(entries[_find(entries, np.int64(tables[i]), ids[i])].value) - 1
     return numbers
 
@@ -101,6 +111,7 @@ def _get(entries: np.ndarray, tables: np.ndarray, ids: np.ndarray) -> np.ndarray
 def _put(entries: np.ndarray, tables: np.ndarray, ids: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     before = np.empty(len(ids), np.int64)
     for i in range(len(ids)):
+        _look_ahead(entries, tables, ids, i)
         entry = entries[_find(entries, np.int64(tables[i]), ids[i])]
         before[i] = np.int64(entry.value) - 1
         entry.id, entry.table, entry.value = ids[i], tables[i], numbers[i] + 1
@@ -118,6 +129,7 @@ def _move(source: np.ndarray, entries: np.ndarray) -> None:
 def _remove(entries: np.ndarray, tables: np.ndarray, ids: np.ndarray) -> int:
     size, removed = len(entries), 0
     for i in range(len(ids)):
+        _look_ahead(entries, tables, ids, i)
         at = hole = _find(entries, np.int64(tables[i]), ids[i])
         if entries[hole].value == 0:
             continue

@@ -33,15 +33,14 @@ class LogReader:
         firsts, read_of = np.flatnonzero(opens), np.cumsum(opens) - 1
         sizes = stops[np.append(firsts[1:], len(places)) - 1] - starts[firsts]
         landings = np.cumsum(sizes) - sizes
-        buffer = self._disk.buffer(int(sizes.sum()))
-        with disk_errors(self._disk.folder, "read from"):
-            got = self._disk.reads.read(self._fds[numbers[firsts]], starts[firsts], sizes, buffer, landings)
+        with self._disk.lane() as lane, disk_errors(self._disk.folder, "read from"):
+            buffer = lane.buffer(int(sizes.sum()))
+            got = lane.reads.read(self._fds[numbers[firsts]], starts[firsts], sizes, buffer, landings)
+            records, at = np.empty(len(places), self._record), (landings - starts[firsts])[read_of] + offsets
+            copy_rows(bytes_of(records), None, sliding_window_view(buffer, size), at)
         if (short := got != sizes).any():
             place, result = places[firsts[short.argmax()]], int(got[short.argmax()])
             raise self.damaged(place, os.strerror(-result) if result < 0 else "the file ends early")
-        at = (landings - starts[firsts])[read_of] + offsets
-        records = np.empty(len(places), self._record)
-        copy_rows(bytes_of(records), None, sliding_window_view(buffer, size), at)
         if (wrong := checksums(records) != records["checksum"]).any():
             raise self.damaged(places[wrong.argmax()], "its checksum does not match")
         return records
@@ -61,7 +60,7 @@ class FrozenLog(LogReader):
     """Holds segments open for another thread, so that they outlast their compaction."""
 
     def __init__(self, disk: Disk, record: np.dtype, segments: dict[int, Segment]) -> None:
-        super().__init__(disk.twin(), record)
+        super().__init__(disk, record)
         for number, segment in segments.items():
             with disk_errors(segment.path, "hold open"):
                 self._fds[number], self._paths[number] = os.dup(segment.fd), segment.path
@@ -69,7 +68,6 @@ class FrozenLog(LogReader):
     def close(self) -> None:
         for number in self._paths:
             os.close(self._fds[number])
-        self._disk.close()
 
 
 class Log(LogReader):
@@ -92,7 +90,8 @@ class Log(LogReader):
             segment = self.segments[self._active]
             part = records[done : done + segment.capacity - segment.records]
             first = (self._active << POSITION_BITS) + segment.records
-            segment.append(part)
+            with self._disk.lane() as lane:
+                segment.append(part, lane)
             places[done : done + len(part)] = np.arange(first, first + len(part))
             done, self.records = done + len(part), self.records + len(part)
             if segment.records == segment.capacity:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from app.copying import bytes_of, copy_rows
+from app.copying import copy_rows
 from app.storage.index import Index
 from app.storage.layout import PRETRAINED
 
@@ -28,13 +28,10 @@ class ResidentState:
             self._steps.resize(len(self._state), refcheck=False)
         self._state[rows], self._steps[rows] = state, steps
 
-    def complete(self, stored: np.ndarray, whole: np.dtype) -> np.ndarray:
-        """Stored records, with their state after them."""
-        records = np.zeros(len(stored), whole)
-        copy_rows(bytes_of(records), None, bytes_of(stored), None)
-        rows = self._index.get(records["table"], records["id"])
-        records["state"][rows >= 0] = self._state[rows[rows >= 0]]
-        return records
+    def read(self, whole: np.ndarray, chosen: np.ndarray) -> None:
+        """Fills in the state of the chosen records that have any."""
+        rows = self._index.get(whole["table"][chosen], whole["id"][chosen])
+        copy_rows(whole["state"], chosen[rows >= 0], self._state, rows[rows >= 0])
 
     def copy_after(self, step: int) -> "ResidentState":
         """The state of the rows that were trained after this step."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from app.hashing import xxh64
 from app.jit import kernel
-from app.storage.disk import WRITE_BLOCK, Disk, disk_errors
+from app.storage.disk import WRITE_BLOCK, Disk, Lane, disk_errors
 from app.storage.layout import CHECKSUM_BYTES, UNTRAINED
 
 VERSION = 1
@@ -20,16 +20,15 @@ class Segment:
     def __init__(self, disk: Disk, path: Path, record_bytes: int, capacity: int) -> None:
         self.path, self.capacity, self.records = path, capacity, 0
         self.last_step = UNTRAINED
-        self._disk = disk
         with disk_errors(path, "create"):
             self.fd = disk.create(path)
         # Direct writes cover whole blocks, so the last, partly filled one is kept to be written again.
         self._tail = np.frombuffer(_HEADER.pack(b"EMBANKSG", VERSION, record_bytes), np.uint8)
         self._tail_offset = 0
 
-    def append(self, records: np.ndarray) -> None:
+    def append(self, records: np.ndarray, lane: Lane) -> None:
         used = len(self._tail) + records.nbytes
-        blocks = self._disk.buffer(-(-used // WRITE_BLOCK) * WRITE_BLOCK)
+        blocks = lane.buffer(-(-used // WRITE_BLOCK) * WRITE_BLOCK)
         np.concatenate([self._tail, records.view(np.uint8)], out=blocks[:used])
         blocks[used:] = 0
         written = 0

@@ -1,5 +1,8 @@
 """Rows of one width on SSD: an index over a log, kept compact."""
 
+import threading
+from collections.abc import Callable
+
 import numpy as np
 
 from app.copying import bytes_of, copy_rows
@@ -28,6 +31,7 @@ class Store:
         self._resident = ResidentState(layout.state) if layout.whole != layout.record else None
         self._log = Log(disk, name, self._record)
         self._index = Index(max_load=0.875, growth=1.2)  # 16 to 19.2 bytes a row
+        self._reads: list[threading.Event] = []
         self._live = np.zeros(MAX_SEGMENTS, np.int64)
         self._min_segment = max(1, min_segment_bytes // self._record.itemsize)
         self.read_bytes, self.write_bytes = np.zeros(tables, np.int64), np.zeros(tables, np.int64)
@@ -52,20 +56,34 @@ class Store:
 
     def read(self, whole: np.ndarray, skip: np.ndarray | bool = False) -> np.ndarray:
         """Fills in the records whose table and id are stored, and returns which those are."""
+        stored, finish = self.plan_read(whole, skip)
+        finish()
+        return stored
+
+    def plan_read(self, whole: np.ndarray, skip: np.ndarray | bool = False) -> tuple[np.ndarray, Callable[[], None]]:
+        """The same in two parts. The second must be called, but any thread may, while the store is used again."""
         tables, ids = whole["table"].copy(), whole["id"].copy()
         places = self._index.get(tables, ids)
         stored = (places >= 0) & np.logical_not(skip)
-        wanted = np.flatnonzero(stored)
-        wanted = wanted[np.argsort(places[wanted])]
-        for start in range(0, len(wanted), self._log.chunk):
-            part = wanted[start : start + self._log.chunk]
-            records = self._fetch(places[part])
-            if (wrong := (records["id"] != ids[part]) | (records["table"] != tables[part])).any():
-                raise self._log.damaged(places[part[wrong.argmax()]], "another row lies in its place")
-            if self._resident is not None:
-                records = self._resident.complete(records, whole.dtype)
-            copy_rows(bytes_of(whole), part, bytes_of(records), None)
-        return stored
+        wanted, done = np.flatnonzero(stored), threading.Event()
+        if self._resident is not None:
+            self._resident.read(whole, wanted)
+        self.read_bytes += self._bytes_by_table(tables[wanted])
+        self._reads = [read for read in self._reads if not read.is_set()] + [done]
+
+        def finish() -> None:
+            try:
+                ascending = wanted[np.argsort(places[wanted])]
+                for start in range(0, len(wanted), self._log.chunk):
+                    part = ascending[start : start + self._log.chunk]
+                    records = self._log.read(places[part])
+                    if (wrong := (records["id"] != ids[part]) | (records["table"] != tables[part])).any():
+                        raise self._log.damaged(places[part[wrong.argmax()]], "another row lies in its place")
+                    copy_rows(bytes_of(whole), part, bytes_of(records), None)
+            finally:
+                done.set()
+
+        return stored, finish
 
     def freeze(self, since: int, tables: np.ndarray, ids: np.ndarray) -> FrozenStore:
         """The rows that were trained after `since`, except these, which have newer values elsewhere."""
@@ -85,20 +103,15 @@ class Store:
         for number in list(self._log.segments):
             self._log.delete(number)
 
-    def _fetch(self, places: np.ndarray) -> np.ndarray:
-        records = self._log.read(places)
-        self.read_bytes += self._bytes_by_table(records)
-        return records
-
     def _append(self, records: np.ndarray) -> None:
         places = self._log.append(records, max(self._min_segment, len(self) // _SEGMENT_SHARE))
         before = self._index.put(records["table"], records["id"], places)
         self._live += np.bincount(places >> POSITION_BITS, minlength=MAX_SEGMENTS)
         self._live -= np.bincount(before[before >= 0] >> POSITION_BITS, minlength=MAX_SEGMENTS)
-        self.write_bytes += self._bytes_by_table(records)
+        self.write_bytes += self._bytes_by_table(records["table"])
 
-    def _bytes_by_table(self, records: np.ndarray) -> np.ndarray:
-        return np.bincount(records["table"], minlength=len(self.read_bytes)) * records.itemsize
+    def _bytes_by_table(self, tables: np.ndarray) -> np.ndarray:
+        return np.bincount(tables, minlength=len(self.read_bytes)) * self._record.itemsize
 
     def _live_share(self, number: int) -> float:
         return self._live[number] / self._log.segments[number].records
@@ -112,6 +125,9 @@ class Store:
             if not self._live[number]:
                 break
             places = np.arange(start, min(start + self._log.chunk, stop))
-            records = self._fetch(places)
-            self._append(records[self._index.get(records["table"], records["id"]) == places])
+            records = self._log.read(places)
+            self.read_bytes += self._bytes_by_table(records["table"])
+            self._append(records.compress(self._index.get(records["table"], records["id"]) == places))
+        for read in self._reads:
+            read.wait()
         self._log.delete(number)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from app.background import Background, ClosedError
@@ -34,6 +34,13 @@ class Pipeline:
                 self.waits[name] += max(finished - since, 0)
                 since = max(finished, since)
             yield item
+
+    @contextmanager
+    def waiting_on(self, stage: str) -> Iterator[None]:
+        """For work that a stage has left running."""
+        since = time.perf_counter()
+        yield
+        self.waits[stage] += time.perf_counter() - since
 
     def __enter__(self) -> Self:
         return self

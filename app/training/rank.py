@@ -12,6 +12,7 @@ from app.collectives import Channel, World
 from app.config import Config
 from app.embedding.shard import Shard
 from app.errors import EmbankError, InputError
+from app.memory import keep_freed_memory
 from app.planning.fit import Machine, cache_sizes, check_fit
 from app.planning.forecast import Forecast
 from app.planning.placement import make_plan
@@ -86,6 +87,7 @@ def finish(trainer: Trainer, job: Job) -> Summary:
 
 def run_job(job: Job, world: World, device: torch.device, host: Host) -> None:
     """Emits a summary, unless it is asked to stop."""
+    keep_freed_memory()
     with open_trainer(job, world, device, host) as trainer:
         if trainer.train():
             summary = finish(trainer, job)

@@ -1,12 +1,14 @@
 """The sparse half of a step, over all ranks: pooling forward, and gradients back to the rows."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from app.collectives import Channel
 from app.embedding.banks import Bank
+from app.models.pooled import Pooled
 from app.sharding.exchange import Exchange
 from app.sharding.plan import Plan
 from app.training.dense import squared_norm
@@ -19,6 +21,9 @@ class SparseModel:
     def __init__(self, plan: Plan, channel: Channel, trainers: Channel | None, device: torch.device) -> None:
         self._banks, self._rank, self._trainers = plan.banks, channel.rank, trainers
         self._exchange, self._keys = Exchange(plan, channel, device), [feature.key for feature in plan.config.features]
+        self._bank_keys = [feature.key for bank in plan.banks for feature in bank.features]
+        position = {key: number for number, key in enumerate(self._keys)}
+        self._positions = [torch.tensor([position[f.key] for f in bank.features], device=device) for bank in plan.banks]
 
     def pool(self, step: Step, round_: int) -> list[Tensor]:
         """The sums of this rank's bags in a round, for each bank."""
@@ -30,11 +35,13 @@ class SparseModel:
 
     def by_feature(self, step: Step, round_: int, sums: Sequence[Tensor]) -> dict[str, Tensor]:
         """The model's input. Shards only sum: a mean is taken here, once the parts of a bag have been added up."""
-        pooled: dict[str, Tensor] = {}
         samples = slice(*step.share.cut.round_in_share(round_, self._rank))
-        for bank, vectors, scale in zip(self._banks, sums, step.scales, strict=True):
-            vectors = vectors if scale is None else vectors * scale[samples]
-            pooled.update(zip((feature.key for feature in bank.features), vectors.unbind(1), strict=True))
+        banks = [x if scale is None else x * scale[samples] for x, scale in zip(sums, step.scales, strict=True)]
+        if len(banks) == 1:
+            return Pooled(self._keys, banks[0])
+        if len({bank.shape[2] for bank in banks}) == 1:
+            return Pooled(self._keys, _Interleave.apply(self._positions, *banks))
+        pooled = dict(zip(self._bank_keys, (vectors for bank in banks for vectors in bank.unbind(1)), strict=True))
         return {key: pooled[key] for key in self._keys}
 
     def accumulate(self, step: Step, round_: int, sums: Sequence[Tensor]) -> None:
@@ -59,3 +66,19 @@ class SparseModel:
         """A replicated bank pools this rank's samples alone."""
         cut = step.share.cut
         return cut.round_in_share(round_, self._rank) if bank.replicated else cut.round_in_step(round_)
+
+
+class _Interleave(torch.autograd.Function):
+    """Puts banks' features at their positions in one tensor, with a single copy each way."""
+
+    @staticmethod
+    def forward(context: Any, positions: list[Tensor], *banks: Tensor) -> Tensor:
+        context.positions = positions
+        stacked = banks[0].new_empty(len(banks[0]), sum(map(len, positions)), banks[0].shape[2])
+        for own, bank in zip(positions, banks, strict=True):
+            stacked.index_copy_(1, own, bank)
+        return stacked
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(upstream.index_select(1, own) for own in context.positions)

@@ -142,7 +142,9 @@ class Trainer:
 
     def _arrived(self, pipeline: Pipeline) -> Iterator[Step]:
         for step in pipeline:
-            for mark in step.ready:
+            with pipeline.waiting_on("prefetch"):
+                loaded = [load.result() for load in step.prefetched.loads] if step.prefetched else []
+            for mark in step.ready + loaded:
                 self._streams.compute.wait(mark)
             yield step
 

@@ -22,7 +22,7 @@ def use(slots, ids):
     found = slots.find(np.zeros(len(ids)), ids)
     missing = found < 0
     slots.pin(found[~missing])
-    found[missing] = np.concatenate(slots.claim(int(missing.sum())))
+    found[missing] = np.concatenate(slots.claim(np.zeros(missing.sum()), ids[missing]))
     slots.assign(found[missing], np.zeros(missing.sum()), ids[missing])
     return found, missing.sum()
 
@@ -70,7 +70,7 @@ def test_distinct_rows_keep_tables_apart_and_join_a_table_s_features():
     keys = list(zip(np.repeat(np.tile(table_of_feature, 3000), lengths.ravel()), values, strict=True))
     distinct = Distinct.of(Jagged(lengths, values, None), table_of_feature)
     rows = list(zip(distinct.tables, distinct.ids, strict=True))
-    assert rows == list(dict.fromkeys(keys))
+    assert sorted(rows) == sorted(set(keys))
     assert [rows[row] for row in distinct.row_of_id] == keys
 
 

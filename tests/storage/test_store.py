@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import wait
 from contextlib import closing
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from app.background import in_background
 from app.errors import StorageError
 from app.storage import aio
 from app.storage.disk import Disk, ThreadedReads
@@ -25,6 +27,11 @@ MODES = {"aio": {}, "direct threads": {"aio": False}, "buffered threads": {"dire
 def disk(request, tmp_path):
     with closing(Disk(tmp_path, **MODES[request.param])) as disk:
         yield disk
+
+
+def reads_of(disk):
+    with disk.lane() as lane:
+        return lane.reads
 
 
 def make_store(disk, dim=7, **options):
@@ -65,6 +72,17 @@ def test_every_read_gives_the_last_write_through_compactions(mode, seed, dim):
             assert list(zip(steps[stored], values[stored].tolist(), strict=True)) == [
                 expected[i] for i in asked[stored]
             ]
+
+
+def test_compaction_leaves_a_segment_until_the_reads_planned_on_it_are_done(disk):
+    store = make_store(disk, min_segment_bytes=500)
+    values, records = put(store, range(10), 1), RowLayout(7, 1).blank(np.arange(10) % 2, np.arange(10))
+    _, finish = store.plan_read(records)
+    rewriting = in_background(lambda: [put(store, range(10), step) for step in range(2, 12)], "rewrite")
+    assert not wait([rewriting], timeout=0.3).done
+    finish()
+    np.testing.assert_array_equal(records["weights"], values[:, :-1])
+    np.testing.assert_array_equal(rewriting.result(timeout=60)[-1], get(store, range(10))[2])
 
 
 def test_thousands_of_scattered_rows_are_read_in_one_batch(disk):
@@ -137,7 +155,7 @@ def test_a_full_disk_is_reported_with_the_path_and_the_cause(mount):
 def test_a_file_system_without_direct_io_falls_back_to_threads(mount):
     disk = Disk(mount("ramfs"))
     assert not disk.direct
-    assert isinstance(disk.reads, ThreadedReads)
+    assert isinstance(reads_of(disk), ThreadedReads)
     with closing(make_store(disk)) as store:
         np.testing.assert_array_equal(put(store, range(50), 1), get(store, range(50))[2])
 
@@ -145,9 +163,9 @@ def test_a_file_system_without_direct_io_falls_back_to_threads(mount):
 def test_kernel_aio_is_used_where_it_exists_and_threads_where_it_does_not(tmp_path, monkeypatch):
     if not (disk := Disk(tmp_path)).direct:
         pytest.skip("this file system has no direct I/O")
-    assert isinstance(disk.reads, aio.KernelAio)
+    assert isinstance(reads_of(disk), aio.KernelAio)
     monkeypatch.setattr(aio, "_SYSCALLS", {name: {"setup": 99_999} for name in aio._SYSCALLS})
-    assert isinstance(Disk(tmp_path).reads, ThreadedReads)
+    assert isinstance(reads_of(Disk(tmp_path)), ThreadedReads)
 
 
 def test_scratch_of_a_killed_process_is_swept_and_that_of_a_live_one_is_not(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 from app.data.reader import Reader
 from app.sharding.routing import Router
-from app.storage.store import Store
+from app.storage.log import LogReader
 from app.training.pipeline import Pipeline
 from app.training.trainer import Trainer
 from tests.support.clicks import click_config, write_clicks
@@ -42,7 +42,7 @@ def test_later_steps_are_read_routed_and_fetched_from_ssd_during_this_step_s_com
     journal, lookahead, workers, real_logits = Journal(), 3, 2, Trainer._logits
     journal.after(monkeypatch, Reader, "_deal", "read")
     journal.after(monkeypatch, Router, "route", "routed")
-    journal.after(monkeypatch, Store, "_fetch", "SSD")
+    journal.after(monkeypatch, LogReader, "read", "SSD")
     journal.after(monkeypatch, Trainer, "_prefetch", "prefetched")
     journal.after(monkeypatch, Trainer, "_train_step", "trained")
 

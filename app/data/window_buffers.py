@@ -1,0 +1,29 @@
+"""Memory for decoded windows, used again and again, since fresh pages cost as much as decoding into them."""
+
+from collections import deque
+from collections.abc import Iterable
+
+import numpy as np
+
+from app.data.batch import Batch
+from app.memory import lazy_zeros
+
+
+class WindowBuffers:
+    """A window is valid until the next but one is begun."""
+
+    def __init__(self) -> None:
+        self._turns: deque[list[np.ndarray]] = deque([[], []])
+
+    def concat(self, empty: Batch, parts: Iterable[Batch]) -> Batch:
+        self._turns.rotate()
+        buffers = self._turns[0] = self._turns[0] or [array.reshape(-1) for array in empty.arrays()]
+        used = [0] * len(buffers)
+        for part in parts:
+            for i, array in enumerate(part.arrays()):
+                if used[i] + array.size > len(buffers[i]):
+                    smaller, buffers[i] = buffers[i], lazy_zeros((8 * (used[i] + array.size),), array.dtype)
+                    buffers[i][: used[i]] = smaller[: used[i]]
+                buffers[i][used[i] : used[i] + array.size] = array.reshape(-1)
+                used[i] += array.size
+        return empty.from_arrays([buffer[:size] for buffer, size in zip(buffers, used, strict=True)])

@@ -1,0 +1,73 @@
+"""Sixteen float32 numbers as one value in a kernel. Rows are too short to repay the set-up of an automatic vector loop.
+
+Addresses are in bytes, and are not checked.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+from app.jit import kernel
+
+LANES, LANES_BYTES = 16, 64
+_VECTOR, _INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
+
+
+class _Lanes(types.Type):
+    pass
+
+
+@register_model(_Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _VECTOR)
+
+
+_lanes = _Lanes("lanes")
+
+
+@intrinsic
+def load(_context: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(builder.inttoptr(arguments[0], _VECTOR.as_pointer()), align=4)
+
+    return _lanes(types.intp), emit
+
+
+@intrinsic
+def store(_context: Any, address: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[1], builder.inttoptr(arguments[0], _VECTOR.as_pointer()), align=4)
+
+    return types.void(types.intp, _lanes), emit
+
+
+@intrinsic
+def each(_context: Any, number: Any) -> Any:
+    """The number in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = builder.insert_element(_VECTOR(None), arguments[0], _INDEX(0))
+        return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, LANES)(None))
+
+    return _lanes(types.float32), emit
+
+
+@intrinsic
+def plus_product(_context: Any, total: Any, a: Any, b: Any) -> Any:
+    """`total + a * b`, rounded once where the processor can."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
+        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
+        return builder.call(function, [*arguments[1:], arguments[0]])
+
+    return _lanes(_lanes, _lanes, _lanes), emit
+
+
+@kernel
+def address_of(array: Any) -> int:
+    return types.int64(array.ctypes.data)

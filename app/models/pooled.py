@@ -1,0 +1,26 @@
+"""A model's pooled input."""
+
+import torch
+from torch import Tensor
+
+
+class Pooled(dict[str, Tensor]):
+    """Each feature's vectors, as views of one tensor, which spares the built-in models from stacking them again."""
+
+    def __init__(self, features: list[str], stacked: Tensor) -> None:
+        super().__init__(zip(features, stacked.unbind(1), strict=True))
+        self.stacked = stacked
+
+
+def stack(pooled: dict[str, Tensor], features: list[str]) -> Tensor:
+    """[samples, features, dim], of features that have one width."""
+    if isinstance(pooled, Pooled) and list(pooled) == features:
+        return pooled.stacked
+    return torch.stack([pooled[feature] for feature in features], dim=1)
+
+
+def side_by_side(pooled: dict[str, Tensor], features: list[str]) -> Tensor:
+    """[samples, the sum of their widths]."""
+    if isinstance(pooled, Pooled):
+        return stack(pooled, features).flatten(1)
+    return torch.cat([pooled[feature] for feature in features], dim=1)
