@@ -40,4 +40,4 @@ lint: install
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/torchrec-installed
-	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks

@@ -1,4 +1,7 @@
-"""What checkpoints cost in bytes and in speed: `python -m benchmarks.checkpoints`. One rank, without Ray."""
+"""What checkpoints cost in bytes and in speed: `python -m benchmarks.checkpoints`.
+
+One rank, without Ray. Set OMP_WAIT_POLICY=passive, as Ray's workers have it.
+"""
 
 import argparse
 import statistics
@@ -16,15 +19,17 @@ from app.tracking.events import Progress, Saved
 from app.training.checkpointing import Host
 from app.training.job import prepare_job
 from app.training.rank import run_job
-from benchmarks import workload
+from benchmarks.workload import Workload
+
+CPU, workload = torch.device("cpu"), Workload()
 
 
-def train(tree, folder, *overrides):
+def train(tree, folder, *overrides, device=CPU):
     """The run's events. The last is its summary."""
     events = []
     with tempfile.TemporaryDirectory(dir=folder) as run_dir:
         job = prepare_job(build_config(tree, [f"run.dir={run_dir}", *overrides]))
-        run_job(job, World(), torch.device("cpu"), Host(events.append))
+        run_job(job, World(), device, Host(events.append))
     return events
 
 
@@ -47,8 +52,8 @@ def incremental(folder, rows=1_000_000):
     pq.write_table(pa.table({"id": ids, "label": ids % 2}), folder / "sweep.parquet")
     tree = {
         "data": {"train": str(folder / "sweep.parquet"), "label": "label", "shuffle": False},
-        "tables": {"table": {"dim": workload.DIM, "features": ["id"]}},
-        "storage": {"cache_size": rows * workload.ROW_BYTES // 10},
+        "tables": {"table": {"dim": workload.dim, "features": ["id"]}},
+        "storage": {"cache_size": rows * workload.row_bytes // 10},
         "model": {"options": {"top": [16]}},
         "train": {"batch_size": rows // 100},
     }
@@ -57,7 +62,7 @@ def incremental(folder, rows=1_000_000):
 
 
 def overhead(folder, epochs, repeats):
-    workload.write(folder / "clicks.parquet", 256 * workload.BATCH_SIZE)
+    workload.write(folder / "clicks.parquet", 256)
     tree, ratios, lost = workload.config(folder / "clicks.parquet", folder), [], []
     for _ in range(repeats):
         plain, saving = (
@@ -80,7 +85,7 @@ def overhead(folder, epochs, repeats):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--scratch", default=".", help="a folder on the SSD to measure")
     options = parser.parse_args()

@@ -18,7 +18,7 @@ from app.tracking.events import hit_rate
 from app.training.checkpointing import Host
 from app.training.job import prepare_job
 from app.training.rank import open_trainer
-from benchmarks import workload
+from benchmarks.workload import Workload
 from tests.support.ranks import on_threads
 
 SMALL_MODEL = "model.options={bottom: [8], top: []}"  # The dense model changes nothing that is predicted.
@@ -72,7 +72,7 @@ def main(folder, steps, movielens):
         compare("MovieLens", tree, folder)
         compare("MovieLens, unshuffled, 2 epochs", tree, folder, "data.shuffle=false", "train.epochs=2")
     for skew, workers, chunk in ((1.2, 4, 0), (1.05, 1, "64MiB")):
-        workload.write(folder / "clicks.parquet", steps * workload.BATCH_SIZE, skew)
+        (workload := Workload(skew=skew)).write(folder / "clicks.parquet", steps)
         tree = workload.config(folder / "clicks.parquet", folder, workers, cached=0.1)
         name = f"Skew {skew}, {workers} shard(s), {'bulk' if chunk else 'lazy'} init"
         compare(name, tree, folder, f"storage.bulk_init_chunk_size={chunk}")

@@ -1,67 +1,106 @@
-"""Whole `embank train` runs beside TorchRec, on the same cores: `python -m benchmarks.throughput`."""
+"""Whole `embank train` runs beside TorchRec, on the same cores. It needs fio."""
 
-import argparse
-import json
 import os
 import statistics
-import subprocess
 import sys
-import tempfile
 from functools import partial
-from pathlib import Path
 
-from benchmarks import workload
+from benchmarks.runs import Run, disk_reads, embank, torchrec
+from benchmarks.workload import Workload
 
-
-def run(*command):
-    done = subprocess.run([sys.executable, "-m", *map(str, command)], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-3000:]}")
-    return done.stdout
+MAIN, FLAT, NARROW = Workload(), Workload(skew=1.05), Workload(hot=(1,) * 26, dim=16, batch_size=512)
+CURVE = (0.03, 0.1, 0.3, 1.0)
 
 
-def torchrec(data, workers, threads):
-    return float(run("benchmarks.torchrec_peer", data, workers, threads).split()[-1])
+def in_turns(cases, repeats):
+    """So that a drift in the machine's speed hits every case. Returns each one's results, slowest first."""
+    results = {name: [] for name in cases}
+    for _ in range(repeats):
+        for name, measure in cases.items():
+            results[name].append(measure())
+            print(f"{name}: {rate_of(results[name][-1]):,.0f}", file=sys.stderr, flush=True)
+    return {name: sorted(runs, key=rate_of) for name, runs in results.items()}
 
 
-def embank(data, workers, cached):
-    with tempfile.TemporaryDirectory(dir=data.parent) as folder:
-        config = Path(folder, "run.yaml")
-        config.write_text(json.dumps(workload.config(data, folder, workers, cached)))
-        run("app", "train", config, "cluster.device=cpu")
-        return json.loads(Path(folder, "summary.json").read_text())["samples_per_second"]
+def rate_of(result):
+    return result.rate if isinstance(result, Run) else result
 
 
-def cases(data):
+def median(results):
+    return statistics.median(map(rate_of, results))
+
+
+def peers(workload, data):
     cores = len(os.sched_getaffinity(0))
     splits = [(workers, cores // workers) for workers in (1, 2, 4, 8, 16) if workers <= cores]
-    for workers, threads in dict.fromkeys([(1, 1), *splits]):
-        yield f"TorchRec, in memory, {workers} x {threads} threads", partial(torchrec, data, workers, threads)
-    for label, cached in (("all rows cached", 1.0), ("a tenth cached", 0.1)):
-        for workers, threads in splits:
-            yield f"Embank, {label}, {workers} x {threads} threads", partial(embank, data, workers, cached)
+    return {f"TorchRec, {a} x {b} threads": partial(torchrec, workload, data, a, b) for a, b in splits}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=256)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--scratch", default=".", help="a folder on the SSD to measure")
-    options = parser.parse_args()
-    rates = {}
-    with tempfile.TemporaryDirectory(prefix="benchmark-", dir=Path(options.scratch).resolve()) as folder:
-        data = Path(folder, "clicks.parquet")
-        workload.write(data, options.steps * workload.BATCH_SIZE)
-        for _ in range(options.repeats):  # In turns, so that a drift in the machine's speed hits every case.
-            for name, measure in cases(data):
-                rates.setdefault(name, []).append(measure())
-                print(f"{name}: {rates[name][-1]:,.0f}", file=sys.stderr)
-    best = max(statistics.median(runs) for name, runs in rates.items() if name.startswith("TorchRec"))
-    print("| set-up (workers x threads) | samples/s, median | range | to TorchRec's best |\n| --- | --- | --- | --- |")
-    for name, runs in rates.items():
-        median = statistics.median(runs)
-        print(f"| {name} | {median:,.0f} | {min(runs):,.0f} to {max(runs):,.0f} | {median / best:.2f} |")
+def best_peer(results):
+    return max(median(runs) for name, runs in results.items() if name.startswith("TorchRec"))
 
 
-if __name__ == "__main__":
-    main()
+def ratio(case, target, ours, theirs):
+    return case, target, f"{median(ours) / theirs:.2f} ({median(ours):,.0f} against {theirs:,.0f} samples/s)"
+
+
+def headline(folder, steps, repeats):
+    data = MAIN.write(folder / "clicks.parquet", steps)
+    ours = {"all cached": partial(embank, MAIN, data), "a tenth cached": partial(embank, MAIN, data, cached=0.1)}
+    results = in_turns(peers(MAIN, data) | ours, repeats)
+    peer, tenth = best_peer(results), results["a tenth cached"][repeats // 2]
+    yield ratio("all rows cached", "2.5 times TorchRec", results["all cached"], peer)
+    yield ratio("a tenth cached", "1.5 times TorchRec", results["a tenth cached"], peer)
+    chances = sorted(MAIN.chances())
+    fewest = sum(chances[: -(len(chances) // 10)]) / MAIN.batch_size
+    misses = f"{tenth.misses / fewest:.2f} ({tenth.misses:.2f} against {fewest:.2f} a sample)"
+    yield "misses at a tenth cached", "at most 1.2 times the ideal cache's", misses
+
+
+def layouts(folder, steps, repeats):
+    data = MAIN.write(folder / "clicks.parquet", steps)
+    cases = {
+        "1 worker": partial(embank, MAIN, data),
+        "2 workers": partial(embank, MAIN, data, workers=2),
+        "8 accumulation steps": partial(embank, MAIN, data, "train.accumulation_steps=8"),
+    }
+    results = in_turns(cases, repeats)
+    yield ratio("2 workers against 1", "0.75", results["2 workers"], median(results["1 worker"]))
+    yield ratio("8 accumulation steps against 1", "0.85", results["8 accumulation steps"], median(results["1 worker"]))
+
+
+def flat(folder, steps, repeats):
+    data = FLAT.write(folder / "clicks.parquet", steps // 2)
+    ours = {"all cached": partial(embank, FLAT, data), "a tenth cached": partial(embank, FLAT, data, cached=0.1)}
+    results = in_turns(ours | {"fio": partial(disk_reads, folder)}, repeats)
+    limit = min(median(results["all cached"]), median(results["fio"]) / results["a tenth cached"][0].misses)
+    yield ratio(
+        "a tenth cached, at skew 1.05", "0.75 of the disk's or the CPU's limit", results["a tenth cached"], limit
+    )
+
+
+def narrow(folder, steps, repeats):
+    data = NARROW.write(folder / "clicks.parquet", 2 * steps)
+    results = in_turns(peers(NARROW, data) | {"Embank": partial(embank, NARROW, data)}, repeats)
+    yield ratio("one id per feature, width 16, batch 512", "1.5 times TorchRec", results["Embank"], best_peer(results))
+
+
+def curve(folder, steps, repeats, picture="throughput.svg"):
+    from matplotlib.figure import Figure
+
+    data = MAIN.write(folder / "clicks.parquet", steps)
+    ours = {f"{share:.0%} cached": partial(embank, MAIN, data, cached=share) for share in CURVE}
+    results = in_turns(peers(MAIN, data) | ours, repeats)
+    axes = Figure((6, 3.5), layout="constrained").subplots()
+    axes.plot(CURVE, [median(results[name]) for name in ours], "o-", label="Embank, the other rows on SSD")
+    axes.axhline(best_peer(results), color="gray", linestyle="--", label="TorchRec, all in memory")
+    axes.set(xscale="log", xlabel="share of the rows in the cache", ylabel="samples/s", ylim=(0, None))
+    axes.set_xticks(CURVE, [f"{share:.0%}" for share in CURVE])
+    axes.legend(frameon=False)
+    axes.figure.savefig(picture, metadata={"Date": None, "Creator": None})
+    rates = ", ".join(f"{median(results[name]) / best_peer(results):.2f}" for name in ours)
+    yield f"{', '.join(ours)} (drawn in {picture})", "", f"{rates} times TorchRec"
+    for name in list(ours)[:1]:
+        run, record = results[name][0], MAIN.row_bytes + 20
+        written = run.total("ssd_write_bytes") - sum(MAIN.rows) * record
+        yield f"bytes written per byte evicted, {name}", "", f"{written / run.total('evictions') / MAIN.row_bytes:.2f}"

@@ -16,7 +16,8 @@ from app.parallel import spread
 
 _SAMPLE = 512
 _NO_WEIGHTS = np.empty(0, np.float32)
-F32, U64 = np.float32, np.uint64
+F32 = np.float32
+U64 = np.uint64
 
 
 class CpuBackend(TorchBackend):
@@ -43,7 +44,9 @@ class CpuBackend(TorchBackend):
         weights = _NO_WEIGHTS if bags.weights is None else bags.weights.numpy()
         pooled = pooled_gradients.contiguous().numpy()
         numbers = len(bags.indices) * gradients.shape[1]
-        spread(_accumulate, numbers // 4, gradients.numpy(), bags.offsets.numpy(), bags.indices.numpy(), weights, pooled)
+        spread(
+            _accumulate, numbers // 4, gradients.numpy(), bags.offsets.numpy(), bags.indices.numpy(), weights, pooled
+        )
 
     def update(self, weights: Tensor, state: Tensor, slots: Tensor, gradients: Tensor, update: Update) -> None:
         seconds, _ = moments(update.config.optimizer, weights.shape[1])

@@ -126,7 +126,7 @@ def _hash_all(tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
 def _exchange_ghosts(
     ghosts: np.ndarray, uses: np.ndarray, slots: np.ndarray, leaving: np.ndarray, coming: np.ndarray
 ) -> None:
-    """A ghost is 12 bits of its row's hash, then 4 bits of uses. It lies among four, where it replaces the least used."""
+    """A ghost is 12 bits of its row's hash, then 4 of uses. It lies among four, and replaces the least used."""
     sets = len(ghosts) // 4
     for i in range(len(slots)):
         if i + AHEAD < len(slots):

@@ -102,8 +102,8 @@ def _cache_shortfalls(forecast: Forecast, machines: Sequence[Machine]) -> Iterat
         if need > _STEP_MARGIN * size.device:
             yield (
                 f"storage.cache_size is too small: a step needs about {format_size(need)} on one shard, which has "
-                f"{format_size(size.device)}. Steps vary, so set storage.cache_size={format_size(max(needs) * _STEP_MARGIN)} "
-                "or more, or lower train.batch_size."
+                f"{format_size(size.device)}. Steps vary, so set "
+                f"storage.cache_size={format_size(max(needs) * _STEP_MARGIN)} or more, or lower train.batch_size."
             )
             return
 

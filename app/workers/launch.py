@@ -95,6 +95,8 @@ def _run_config(config: Config, name: str) -> RunConfig:
         name=name,
         storage_path=path,
         storage_filesystem=filesystem,
+        # Torch's threads would spin between operators, on the cores that the pipeline's stages need.
+        worker_runtime_env={"env_vars": {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "passive")}},
         failure_config=FailureConfig(max_failures=-1),  # The mailbox counts restarts, since the last checkpoint.
         checkpoint_config=CheckpointConfig(num_to_keep=config.checkpoint.keep),
         logging_config=LoggingConfig("WARNING"),

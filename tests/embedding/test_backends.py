@@ -71,6 +71,20 @@ def test_a_very_hot_row_s_gradient_is_right_and_repeats_bit_for_bit(backend):
     assert torch.equal(first, again)
 
 
+def test_cpu_kernels_give_the_same_bits_on_any_number_of_threads(monkeypatch):
+    backend, rng, results = make_backend("fast"), np.random.default_rng(0), []
+    bags = bags_of(backend, [rng.zipf(1.3, n % 9) % 500 for n in range(400)])
+    upstream = backend.tensor(rng.standard_normal((400, 37), np.float32))
+    monkeypatch.setattr("app.parallel._NUMBERS_PER_THREAD", 1)
+    for threads in (1, 5):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        gradients, weights, state = torch.zeros(500, 37), torch.ones(500, 37), torch.ones(500, 1)
+        backend.accumulate(gradients, bags, upstream)
+        backend.update(weights, state, torch.arange(500), gradients, Update(EmbeddingConfig(), 1))
+        results.append([gradients, weights, state])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("dim", [1, 6, 64])
 def test_updates_follow_the_formula_and_leave_other_rows_alone(backend, optimizer, dim):

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -8,6 +9,7 @@ from app.embedding.banks import Reuse, banks_of, divide_cache
 from app.embedding.distinct import Distinct
 from app.embedding.initial import Initializer
 from app.embedding.slots import Slots
+from benchmarks.workload import Workload
 from tests.support.plain import first_value
 
 
@@ -85,3 +87,20 @@ def test_first_values_are_uniform_and_uncorrelated():
     weights = Initializer(config_of(a={"dim": 8})).weights(np.zeros(50_000, int), np.arange(50_000), 8)
     np.testing.assert_allclose(np.quantile(weights, [0, 0.25, 0.5, 1]), [-0.05, -0.025, 0, 0.05], atol=3e-4)
     assert np.abs(np.corrcoef(np.hstack([weights[:-1], weights[1:]]).T) - np.eye(16)).max() < 0.02
+
+
+@pytest.mark.parametrize("skew", [1.2, 1.05])
+def test_misses_are_near_those_of_an_ideal_cache_and_recover_when_popular_ids_change(skew):
+    rng, chances = np.random.default_rng(0), Workload(skew=skew).chances()[::128]
+    slots = Slots(len(chances) // 10)
+    steps, fewest = (
+        [np.flatnonzero(rng.random(len(chances)) < chances) for _ in range(600)],
+        np.sort(chances)[: -slots.capacity].sum(),
+    )
+    for first_id in (0, 10**9):
+        misses = []
+        for ids in steps:
+            pinned, missed = use(slots, first_id + ids)
+            slots.unpin(pinned)
+            misses.append(missed)
+        assert np.mean(misses[-150:]) <= 1.2 * fewest

@@ -1,3 +1,4 @@
+import copy
 import itertools
 
 import pytest
@@ -9,8 +10,11 @@ from app.models.build import build_model
 from app.models.dcn_v2 import DCNv2
 from app.models.deepfm import DeepFM
 from app.models.dlrm import DLRM
-from tests.support.clicks import click_config
+from app.models.pooled import Pooled
+from tests.support.clicks import click_config, write_clicks
+from tests.support.plain import PlainModel
 from tests.support.ranks import total, train
+from tests.training.test_parity import assert_same_model
 
 
 def build(*overrides):
@@ -24,6 +28,36 @@ def test_dlrm_feeds_its_top_the_bottom_s_output_and_every_dot_product():
     dots = [(x * y).sum(dim=1, keepdim=True) for x, y in itertools.combinations([a, b, bottom], 2)]
     expected = model.output(model.top(torch.cat([bottom, *dots], dim=1)))[:, 0]
     torch.testing.assert_close(model(dense, {"b": b, "a": a}), expected)
+
+
+@pytest.fixture
+def three_threads():
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize(("features", "dim", "dense_dim"), [(26, 64, 13), (1, 1, 2), (17, 130, 0), (4, 16, 1)])
+def test_dlrm_s_cpu_kernels_agree_with_plain_torch_in_float64(three_threads, features, dim, dense_dim):
+    torch.manual_seed(0)
+    names = list(map(str, range(features)))
+    model = DLRM(dense_dim, dict.fromkeys(names, dim), bottom=[dim], top=[64])
+    model.top[0].bias.data += 3  # Keeps ReLUs clear of zero, where rounding could flip one.
+    model.top[0].bias.data[::2] -= 6
+    dense, vectors, results = torch.randn(1300, dense_dim), torch.randn(1300, features, dim) / 8, []
+    for dtype in (torch.float32, torch.float64):
+        twin, stacked = copy.deepcopy(model).to(dtype), vectors.to(dtype, copy=True).requires_grad_()
+        logits = twin(dense.to(dtype), Pooled(names, stacked))
+        logits.square().sum().backward()
+        results.append([logits, stacked.grad, *(parameter.grad / 1300 for parameter in twin.parameters())])
+    torch.testing.assert_close(*results, check_dtype=False, rtol=1e-4, atol=1e-5)
+
+
+def test_banks_of_one_width_reach_the_model_in_the_config_s_order(tmp_path):
+    tree = click_config(write_clicks(tmp_path / "train.parquet"))
+    tree["tables"]["item"] |= {"dim": 4, "optimizer": "sgd"}
+    expected = PlainModel(tree).train()
+    assert_same_model(train(tree, keys=expected.rows), expected)
 
 
 def test_dcn_v2_s_cross_layers_agree_with_torchrec_s():

@@ -6,21 +6,23 @@ from app.config import build_config
 from app.planning.placement import make_plan
 from app.sharding.plan import Topology, partitions_of
 from app.training.job import prepare_job
-from benchmarks import workload
+from benchmarks.workload import Workload
+
+workload = Workload()
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("workload")
-    workload.write(folder / "clicks.parquet", 4 * workload.BATCH_SIZE)
+    workload.write(folder / "clicks.parquet", 4)
     return prepare_job(build_config(workload.config(folder / "clicks.parquet", folder)))
 
 
 @pytest.mark.parametrize(("hosts", "shard_actors"), [("aaaa", 0), ("aabb", 0), ("abcd", 0), ("xaabb", 4)])
 def test_the_busiest_of_four_shards_has_little_more_than_the_mean(job, hosts, shard_actors):
     plan = make_plan(job.config, Topology(tuple(hosts), shard_actors), job.profile)
-    step, loads = pq.read_table(job.config.data.train[0]).slice(0, workload.BATCH_SIZE), np.zeros((2, len(hosts)))
-    for name, place in zip(workload.SPARSE, plan.places, strict=True):
+    step, loads = pq.read_table(job.config.data.train[0]).slice(0, workload.batch_size), np.zeros((2, len(hosts)))
+    for name, place in zip(workload.tables, plan.places, strict=True):
         ids = step[name].combine_chunks().flatten().to_numpy()
         if place.replicated:
             loads += [[len(ids) / 4], [len(np.unique(ids))]]
