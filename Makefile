@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRA ?= cpu
+PIP_FLAGS ?=
 BIN = $(VENV)/bin
 
 .PHONY: install demo test-tools test lint benchmark
@@ -10,13 +11,13 @@ install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[$(EXTRA),dev]"
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable ".[$(EXTRA),dev]"
 	touch $@
 
 # TorchRec asks for FBGEMM's CUDA build, which would replace the CPU one, so its needs are listed by hand.
 $(VENV)/torchrec-installed: $(VENV)/installed
-	$(BIN)/pip install --quiet --no-deps torchrec==1.9.2
-	$(BIN)/pip install --quiet torchmetrics==1.0.3 tensordict pyre-extensions iopath tqdm
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --no-deps torchrec==1.9.2
+	$(BIN)/pip install --quiet $(PIP_FLAGS) torchmetrics==1.0.3 tensordict pyre-extensions iopath tqdm
 	touch $@
 
 demo: install

@@ -54,7 +54,7 @@ def _train_on_ray(job: Job, folder: Folder, files: RunFiles, sinks: list[Sink]) 
 
     status = "KILLED"
     try:
-        folder.delete_tree(RAY_FOLDER)  # Pointers for the dashboard of a run that has ended.
+        folder.delete_tree(RAY_FOLDER)  # Ray Train's pointers, from a run that has ended.
         with connect(job.config.cluster) as placement:
             log.info("Starting workers on %s.", "cuda" if placement.gpu else "cpu")
             launch(job, placement, send)

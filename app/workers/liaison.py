@@ -19,7 +19,7 @@ _ROUND_SECONDS, _CLOSE_SECONDS = 2, 30
 
 
 class Liaison:
-    """Lists checkpoints in Ray's dashboard, and asks for one when a node gets notice of preemption."""
+    """Reports checkpoints to Ray Train, and asks for one when a node gets notice of preemption."""
 
     def __init__(self, rank: int, request_save: Callable[[], None]) -> None:
         for handler in logging.getLogger().handlers:  # Ray Train echoes every report, whatever its log level.
