@@ -5,7 +5,7 @@ EXTRA ?= cpu
 PIP_FLAGS ?=
 BIN = $(VENV)/bin
 
-.PHONY: install demo test-tools test lint benchmark
+.PHONY: install demo test-tools test test-all lint benchmark
 
 install: $(VENV)/installed
 
@@ -31,8 +31,9 @@ $(VENV)/test-tools: $(VENV)/installed
 
 test-tools: $(VENV)/test-tools $(VENV)/torchrec-installed
 
-test: test-tools
-	PATH="$$PATH:$(abspath $(VENV))/s3/bin" $(BIN)/pytest --numprocesses 2 --dist loadgroup
+test: SELECT = -m "not slow"
+test test-all: test-tools
+	PATH="$$PATH:$(abspath $(VENV))/s3/bin" $(BIN)/pytest --numprocesses 2 --dist loadgroup $(SELECT)
 
 lint: install
 	$(BIN)/ruff check .

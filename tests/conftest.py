@@ -10,7 +10,7 @@ from hypothesis import settings
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - Ray's own spelling
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - or the other tests would starve Ray's workers
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("RAY_ADDRESS", None)
 os.environ.pop("MLFLOW_TRACKING_URI", None)
@@ -19,7 +19,6 @@ if not torch.cuda.is_available():
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
-_BESIDE_RAY = 10
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -35,9 +34,6 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    # The Ray tests are the longest chain, and partly wait on clocks. Others take the time that they leave.
-    if "PYTEST_XDIST_WORKER" in os.environ and not item.get_closest_marker("ray"):
-        os.nice(max(_BESIDE_RAY - os.nice(0), 0))
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

@@ -113,6 +113,7 @@ def test_sixteen_bit_options_follow_the_float32_loss(run, expected, device, monk
     assert (torch.float32 in sent) == (option == "autocast=true")
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_the_same_model(run, expected, device):
     from torch._dynamo.utils import counters
 

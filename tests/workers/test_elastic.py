@@ -34,7 +34,7 @@ def is_alive(member):
     return psutil.pid_exists(member["pid"]) and psutil.Process(member["pid"]).status() != psutil.STATUS_ZOMBIE
 
 
-@pytest.mark.parametrize("shard_actors", [0, 2])
+@pytest.mark.parametrize("shard_actors", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_two_workers_become_one_and_then_three(cluster, nodes, tmp_path, monkeypatch, shard_actors):
     monkeypatch.syspath_prepend(tmp_path)
     placement = f", shard_actors: {shard_actors}, shard_resources: {{ssd: 1}}" if shard_actors else ""
@@ -68,6 +68,7 @@ def test_two_workers_become_one_and_then_three(cluster, nodes, tmp_path, monkeyp
     assert not list((tmp_path / "ssd").iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS")
 def test_a_run_on_s3_outlives_a_killed_driver_a_killed_worker_and_ctrl_c_bit_for_bit(
     cluster, nodes, tmp_path, monkeypatch
