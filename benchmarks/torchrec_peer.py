@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import torch.distributed as dist
@@ -22,9 +23,12 @@ from torchrec.models.dlrm import DLRM, DLRMTrain
 
 from benchmarks.workload import DENSE, TOP, WARM_UP, Workload
 
+SAMPLES = 2**17
+
 
 def load_batches(workload, path, rank, size):
-    data, batches = pq.read_table(path), []
+    # Its rate is steady from the start, so a part of the file is enough.
+    data, batches = pa.table(next(pq.ParquetFile(path).iter_batches(SAMPLES))), []
     for start in range(rank * size, len(data) - size + 1, workload.batch_size):
         part = data.slice(start, size).combine_chunks()
         lists = [part[name].chunk(0) for name in workload.tables]

@@ -68,9 +68,9 @@ def test_a_cluster_that_never_has_room_ends_the_wait(cluster, project):
 def test_a_failure_on_one_worker_ends_the_run_with_its_message(cluster, project, tmp_path):
     (project / "app.py").write_text("raise ImportError('the user has a module of this name too')")
     one_big_table = "tables={item: {dim: 64, features: [item], sharding: table_wise}}"
-    done = embank(
-        "train", "run.yaml", one_big_table, f"storage={{dir: {tmp_path}/ssd, cache_size: 1KiB}}", cwd=project, **cluster
-    )
+    # Unchecked, so that the cache proves too small in a step, and only on the worker that holds the table.
+    storage = f"storage={{dir: {tmp_path}/ssd, cache_size: 1KiB, check_fit: false}}"
+    done = embank("train", "run.yaml", one_big_table, storage, cwd=project, **cluster)
     assert done.returncode == 2, done.stderr
     assert "storage.cache_size is too small: step 1 needs" in done.stderr
     assert "Traceback" not in done.stderr
