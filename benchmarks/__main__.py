@@ -9,7 +9,7 @@ from benchmarks import scale, throughput
 GROUPS = {
     group.__name__: group
     for group in (
-        *(throughput.headline, throughput.flat, throughput.narrow, throughput.layouts, throughput.curve),
+        *(throughput.headline, throughput.flat, throughput.narrow),
         *(scale.large, scale.samples, scale.tables, scale.start),
     )
 }

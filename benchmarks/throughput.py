@@ -9,7 +9,7 @@ from benchmarks.runs import Run, disk_reads, embank, torchrec
 from benchmarks.workload import Workload
 
 MAIN, FLAT, NARROW = Workload(), Workload(skew=1.05), Workload(hot=(1,) * 26, dim=16, batch_size=512)
-CURVE = (0.03, 0.1, 0.3, 1.0)
+CURVE = (0.02, 0.1, 0.2, 1.0)
 
 
 def in_turns(cases, repeats):
@@ -46,27 +46,42 @@ def ratio(case, target, ours, theirs):
 
 def headline(folder, steps, repeats):
     data = MAIN.write(folder / "clicks.parquet", steps)
-    ours = {"all cached": partial(embank, MAIN, data), "a tenth cached": partial(embank, MAIN, data, cached=0.1)}
+    train = partial(embank, MAIN, data)
+    ours = {
+        1.0: train,
+        0.1: partial(train, cached=0.1),
+        "2 workers": partial(train, workers=2),
+        "8 accumulation steps": partial(train, "train.accumulation_steps=8"),
+    }
     results = in_turns(peers(MAIN, data) | ours, repeats)
-    peer, tenth = best_peer(results), results["a tenth cached"][repeats // 2]
-    yield ratio("all rows cached", "2.5 times TorchRec", results["all cached"], peer)
-    yield ratio("a tenth cached", "1.5 times TorchRec", results["a tenth cached"], peer)
+    peer, tenth = best_peer(results), results[0.1][repeats // 2]
+    yield ratio("all rows cached", "2.5 times TorchRec", results[1.0], peer)
+    yield ratio("a tenth cached", "1.5 times TorchRec", results[0.1], peer)
+    yield ratio("2 workers against 1", "0.75", results["2 workers"], median(results[1.0]))
+    yield ratio("8 accumulation steps against 1", "0.85", results["8 accumulation steps"], median(results[1.0]))
     chances = sorted(MAIN.chances())
     fewest = sum(chances[: -(len(chances) // 10)]) / MAIN.batch_size
     misses = f"{tenth.misses / fewest:.2f} ({tenth.misses:.2f} against {fewest:.2f} a sample)"
     yield "misses at a tenth cached", "at most 1.2 times the ideal cache's", misses
+    results |= in_turns({share: partial(train, cached=share) for share in CURVE if share not in ours}, 1)
+    draw([median(results[share]) for share in CURVE], peer)
+    for share in CURVE[:2]:
+        run, bulk = results[share][0], sum(MAIN.rows) * (MAIN.row_bytes + 20)
+        written = (run.total("ssd_write_bytes") - bulk) / run.total("evictions") / MAIN.row_bytes
+        yield f"bytes written per byte evicted, {share:.0%} cached", "", f"{written:.2f}"
 
 
-def layouts(folder, steps, repeats):
-    data = MAIN.write(folder / "clicks.parquet", steps)
-    cases = {
-        "1 worker": partial(embank, MAIN, data),
-        "2 workers": partial(embank, MAIN, data, workers=2),
-        "8 accumulation steps": partial(embank, MAIN, data, "train.accumulation_steps=8"),
-    }
-    results = in_turns(cases, repeats)
-    yield ratio("2 workers against 1", "0.75", results["2 workers"], median(results["1 worker"]))
-    yield ratio("8 accumulation steps against 1", "0.85", results["8 accumulation steps"], median(results["1 worker"]))
+def draw(rates, peer, picture="throughput.svg"):
+    from matplotlib.figure import Figure
+
+    axes = Figure((6, 3.5), layout="constrained").subplots()
+    axes.plot(CURVE, rates, "o-", label="Embank, the other rows on SSD")
+    axes.axhline(peer, color="gray", linestyle="--", label="TorchRec, all in memory")
+    axes.set(xscale="log", xlabel="share of the rows in the cache", ylabel="samples/s", ylim=(0, 1.1 * max(rates)))
+    axes.set_xticks(CURVE, [f"{share:.0%}" for share in CURVE])
+    axes.legend(frameon=False, loc="lower right")
+    axes.figure.savefig(picture, metadata={"Date": None, "Creator": None})
+    print(f"Drew {picture}.", file=sys.stderr)
 
 
 def flat(folder, steps, repeats):
@@ -83,24 +98,3 @@ def narrow(folder, steps, repeats):
     data = NARROW.write(folder / "clicks.parquet", 2 * steps)
     results = in_turns(peers(NARROW, data) | {"Embank": partial(embank, NARROW, data)}, repeats)
     yield ratio("one id per feature, width 16, batch 512", "1.5 times TorchRec", results["Embank"], best_peer(results))
-
-
-def curve(folder, steps, repeats, picture="throughput.svg"):
-    from matplotlib.figure import Figure
-
-    data = MAIN.write(folder / "clicks.parquet", steps)
-    ours = {f"{share:.0%} cached": partial(embank, MAIN, data, cached=share) for share in CURVE}
-    results = in_turns(peers(MAIN, data) | ours, repeats)
-    axes = Figure((6, 3.5), layout="constrained").subplots()
-    axes.plot(CURVE, [median(results[name]) for name in ours], "o-", label="Embank, the other rows on SSD")
-    axes.axhline(best_peer(results), color="gray", linestyle="--", label="TorchRec, all in memory")
-    axes.set(xscale="log", xlabel="share of the rows in the cache", ylabel="samples/s", ylim=(0, None))
-    axes.set_xticks(CURVE, [f"{share:.0%}" for share in CURVE])
-    axes.legend(frameon=False)
-    axes.figure.savefig(picture, metadata={"Date": None, "Creator": None})
-    rates = ", ".join(f"{median(results[name]) / best_peer(results):.2f}" for name in ours)
-    yield f"{', '.join(ours)} (drawn in {picture})", "", f"{rates} times TorchRec"
-    for name in list(ours)[:1]:
-        run, record = results[name][0], MAIN.row_bytes + 20
-        written = run.total("ssd_write_bytes") - sum(MAIN.rows) * record
-        yield f"bytes written per byte evicted, {name}", "", f"{written / run.total('evictions') / MAIN.row_bytes:.2f}"

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from app.config.fitted import Fitted
 from app.errors import InputError
 from app.storage.layout import RowLayout
 
@@ -98,6 +99,9 @@ class Manifest:
     dense: DenseFile
     layers: list[Layer]
     """Oldest first. A row's value is in the last layer that has it."""
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The whole config, without credentials. Version 1 did not store it."""
+    fitted: Fitted = dataclasses.field(default_factory=Fitted)
 
     @property
     def step(self) -> int:
@@ -142,6 +146,7 @@ class Manifest:
                 "data": [DataFile(**file) for file in body["data"]],
                 "history": History(**body["history"]),
                 "dense": DenseFile(**body["dense"]),
+                "fitted": Fitted(**body.get("fitted", {})),
                 "layers": [
                     Layer(layer["step"], [RowFile(**file) for file in layer["files"]]) for layer in body["layers"]
                 ],

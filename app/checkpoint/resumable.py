@@ -8,6 +8,7 @@ from typing import Any
 
 from app.checkpoint.manifest import DataFile
 from app.config import Config
+from app.data.columns import partitions
 from app.data.discovery import fingerprint, list_files
 from app.errors import InputError
 from app.uris import last_part, without_credentials
@@ -25,6 +26,10 @@ _FIXED = (
     "train.batch_size",
     "train.optimizer",
 )
+_SINCE_VERSION_2 = dict.fromkeys(["label_threshold", "sample_weight", "list_separator", "decimal"], None) | {
+    "holdout": 0,
+    "columns": [],
+}
 _MOST_NAMED = 6
 _FIXED_IN_TABLE = ("dim", "features", "weights", "pooling", "frozen")
 
@@ -35,9 +40,13 @@ def fixed_settings(config: Config) -> dict[str, Any]:
     labels = config.data.labels
     settings["data.label"] = labels if len(labels) > 1 else labels[0]
     settings["tables"] = list(config.tables)
+    settings |= {f"data.{key}": getattr(config.data, key) for key in _SINCE_VERSION_2}
+    settings["data.row_group_rows"] = config.data.row_group_rows
     for name, table in config.tables.items():
         settings |= {f"tables.{name}.{key}": getattr(table, key) for key in _FIXED_IN_TABLE}
         settings |= {f"tables.{name}.{key}": getattr(config.embedding_of(table), key) for key in ("optimizer", "dtype")}
+        settings |= {f"tables.{name}.{key}": getattr(table, key) for key in ("buckets", "last")}
+        settings[f"tables.{name}.hash"] = table.hash and table.rows
         files = list_files(f"tables.{name}.init_from", [table.init_from]) if table.init_from else []
         settings[f"tables.{name}.init_from"] = sorted(map(fingerprint, files))
     return json.loads(json.dumps(settings, default=str))
@@ -48,7 +57,7 @@ def check_settings(now: dict[str, Any], then: dict[str, Any], run_dir: str) -> N
         f"the content of {key} has changed"
         if key.endswith(".init_from")
         else f"{key} was {json.dumps(value)} and is now {json.dumps(now[key])}"
-        for key, value in then.items()
+        for key, value in (_unset_in(then) | then).items()
         if key in now and now[key] != value
     ]
     if changes:
@@ -57,6 +66,14 @@ def check_settings(now: dict[str, Any], then: dict[str, Any], run_dir: str) -> N
             f"Cannot resume the run in {run_dir}: {'; '.join(changes)}. "
             "Undo that to resume, or set another run.dir to train from the start."
         )
+
+
+def _unset_in(then: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 had none of these keys, so its runs left them unset."""
+    unset: dict[str, Any] = {f"data.{key}": value for key, value in _SINCE_VERSION_2.items()}
+    for name in then["tables"]:
+        unset |= {f"tables.{name}.buckets": None, f"tables.{name}.last": None, f"tables.{name}.hash": False}
+    return unset | {"the count of bad rows": 0}
 
 
 def find_again(recorded: Sequence[DataFile], paths: Sequence[str], run_dir: str) -> list[str]:
@@ -68,7 +85,9 @@ def find_again(recorded: Sequence[DataFile], paths: Sequence[str], run_dir: str)
     for file in recorded:
         namesakes = by_name.get(last_part(file.path), [])
         same_place = [path for path in namesakes if without_credentials(path) == file.path]
-        match = next((path for path in same_place or chain(namesakes, paths) if known(path) == file.fingerprint), None)
+        same_partition = (path for path in namesakes if partitions(path) == partitions(file.path))
+        candidates = same_place or chain(same_partition, namesakes, paths)
+        match = next((path for path in candidates if known(path) == file.fingerprint), None)
         if match is None:
             change = "has changed" if namesakes else "is no longer in data.train"
             raise InputError(

@@ -19,6 +19,8 @@ from app.checkpoint.manifest import DataFile, DenseFile, History, Layer, Manifes
 from app.checkpoint.mirror import Mirror
 from app.checkpoint.rowfile import encode_rows
 from app.collectives import Channel
+from app.config import Config
+from app.config.convert import public_tree
 from app.embedding.shard import Shard
 from app.embedding.snapshot import Snapshot
 from app.errors import StorageError
@@ -36,7 +38,7 @@ class Lineage:
     attempt: Attempt
     settings: dict[str, Any]
     data: list[DataFile]
-    keep: int
+    config: Config
 
 
 def layers_to_keep(last: Manifest | None) -> list[Layer]:
@@ -116,10 +118,12 @@ class Saver:
         now = datetime.now(UTC).isoformat(timespec="seconds")
         attempt = lineage.attempt
         manifest = Manifest(
-            attempt.run, attempt.number, now, lineage.settings, lineage.data, history, dense_file, [*kept, layer]
+            *(attempt.run, attempt.number, now, lineage.settings, lineage.data, history, dense_file, [*kept, layer]),
+            config=public_tree(lineage.config),
+            fitted=lineage.config.fitted,
         )
         if self._channel.rank == 0:
-            self._archive.commit(manifest, lineage.keep)
+            self._archive.commit(manifest, lineage.config.checkpoint.keep)
         self._channel.gather(None)  # No rank goes on to the next save before this one is committed.
         if self._mirror:
             self._mirror.keep_only(manifest)

@@ -13,7 +13,7 @@ from app.config.fields import Limits, Location, Size
 from app.config.schema import NOT_BUILT, Config
 from app.errors import InputError
 from app.sizes import parse_size
-from app.uris import is_uri
+from app.uris import is_uri, without_credentials
 
 _NOUNS = {
     bool: "true or false",
@@ -44,9 +44,32 @@ def describe(kind: Any) -> str:
     return _NOUNS.get(kind, "a section of keys")
 
 
+def _keys(kind: Any) -> list[dataclasses.Field]:
+    return [field for field in dataclasses.fields(kind) if "derived" not in field.metadata]
+
+
+def to_tree(config: Config) -> dict[str, Any]:
+    """Plain values, which `convert` turns back into the config, less what was fitted."""
+    tree = dataclasses.asdict(config)
+    return {field.name: tree[field.name] for field in _keys(Config)}
+
+
+def public_tree(config: Config) -> dict[str, Any]:
+    """The same, with no credentials in its URIs."""
+
+    def cleaned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: cleaned(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(cleaned, value))
+        return without_credentials(value) if isinstance(value, str) and is_uri(value) else value
+
+    return cleaned(to_tree(config))
+
+
 def settings(kind: Any = Config, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field]]:
     """Every leaf of the schema with its dotted key; `*` stands for a table's name."""
-    for field in dataclasses.fields(kind):
+    for field in _keys(kind):
         if "doc" in field.metadata:
             yield prefix + field.name, field
         elif get_origin(field.type) is dict:
@@ -68,7 +91,9 @@ def _convert(kind: Any, value: Any, key: tuple[str, ...]) -> Any:
     if kind is Any:
         return value
     if origin in (Union, UnionType):
-        for member in arguments:
+        for member in [NoneType] if value is None and NoneType in arguments else arguments:
+            if get_origin(member) is list and not isinstance(value, list | None):
+                continue  # The union has a member of its own for a single value.
             try:
                 return _convert(member, value, key)
             except _MismatchError:
@@ -114,7 +139,7 @@ def to_location(text: str) -> str:
 
 
 def _section(kind: Any, mapping: dict[str, Any], key: tuple[str, ...]) -> Any:
-    fields = {field.name: field for field in dataclasses.fields(kind)}
+    fields = {field.name: field for field in _keys(kind)}
     for name in mapping:
         if name not in fields:
             raise _unknown((*key, name), list(fields))

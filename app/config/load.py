@@ -12,6 +12,7 @@ from app.config.schema import Config
 from app.config.yaml_text import parse_yaml
 from app.errors import InputError
 from app.sizes import format_size
+from app.text_encoding import FALLBACK, encoding_of
 
 MAX_CONFIG_BYTES = 2**20
 
@@ -24,7 +25,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
     if len(text) > MAX_CONFIG_BYTES:
         raise InputError(f"{path} is over {format_size(MAX_CONFIG_BYTES)}. Give a YAML config, not data.")
-    tree = parse_yaml(text, str(path))
+    tree = parse_yaml(text.decode(encoding_of(text), FALLBACK), str(path))
     if not isinstance(tree, dict):
         raise InputError(f"{path} is not a config. It needs the keys data.train, data.label and tables.")
     try:

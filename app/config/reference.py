@@ -28,7 +28,8 @@ def _row(key: str, field: Field) -> str:
     default = field.default if field.default_factory is MISSING else field.default_factory()
     shown = "required" if default is MISSING else f"`{json.dumps(default).strip(chr(34))}`"
     kind = "; ".join(filter(None, [describe(field.type), str(field.metadata["limits"])]))
-    return f"| `{key.rpartition('.')[2]}` | {kind} | {shown} | {field.metadata['doc']} |"
+    doc = field.metadata["doc"].replace("|", "\\|")
+    return f"| `{key.rpartition('.')[2]}` | {kind} | {shown} | {doc} |"
 
 
 def render() -> str:

@@ -6,22 +6,21 @@ from functools import cached_property
 from typing import Any, Literal
 
 from app.config.fields import Location, Size, setting
+from app.config.fitted import Fitted
 from app.config.schedule import Schedule
 from app.errors import InputError, suggest
 from app.uris import is_uri
 
-MAX_TABLES = 4096
+MAX_TABLES, MAX_BAG, MAX_VECTOR = 4096, 1_000_000, 65_536
 _TABLE_OVERRIDES = ("optimizer", "lr", "weight_decay", "dtype")
 
 RowOptimizer = Literal["rowwise_adagrad", "sgd", "adagrad", "adam", "partial_rowwise_adam"]
+Transform = Literal["log1p", "standardise", "standardize"]
 RowType = Literal["float32", "float16", "bfloat16"]
 LARGEST_WEIGHT = {"float32": (2**24 - 1) * 2.0**104, "float16": 65504.0, "bfloat16": 255 * 2.0**120}
 
 NOT_BUILT = {
     "run.warm_start",
-    "data.list_separator",
-    "data.sample_weight",
-    "data.group",
     "tables.*.admit_after",
     "tables.*.expire_after_steps",
 }
@@ -36,31 +35,63 @@ class RunConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
-    train: list[Location] = setting("Parquet files, folders or globs.")
-    label: str | list[str] = setting("The column to predict: 0 or 1, or a boolean. A list learns several together.")
+    train: list[Location] = setting("Files, folders or globs.")
+    label: str | list[str] = setting("The column to predict: 0/1, -1/1, true/false or yes/no. A list learns several.")
+    label_threshold: float | dict[str, float] | None = setting(
+        "A label is positive from this value up. A mapping sets it for some of several labels.", None
+    )
     eval: list[Location] = setting("Data to score when training ends.", [])
-    dense: list[str] = setting("Numeric columns, passed to the model as they are. A null is 0.", [])
-    transforms: dict[str, Literal["log1p"]] = setting(
-        "A transform per dense column. `log1p` keeps the sign: `sign(x) log(1 + abs(x))`.", {}
+    holdout: float = setting("Without `eval`: the share of `train` to hold out, by `run.seed`.", 0.0, least=0, below=1)
+    dense: list[str] = setting("Columns of numbers or vectors, passed to the model. A null is 0.", [])
+    transforms: dict[str, Transform | list[Transform]] = setting(
+        "Per dense column: `log1p`, which keeps the sign, `standardise`, or `[log1p, standardise]`.", {}
+    )
+    sample_weight: str | None = setting("The column that weighs each sample's loss.", None)
+    group: str | None = setting("An id column, such as the user's. It adds grouped AUC to the metrics.", None)
+    list_separator: str | None = setting("Splits lists that are stored as text, such as `a|b`.", None)
+    columns: list[str] = setting("The names of all columns, for text that has no header.", [])
+    delimiter: str | None = setting("The character between a text file's cells. Default: found from its header.", None)
+    decimal: Literal[".", ","] | None = setting(
+        "A text file's decimal mark. Default: either between semicolons, else the point.", None
+    )
+    max_bad_rows: int = setting(
+        "Bad rows to skip, in `train` and `eval` together. Above 0, all rows are checked first.", 0, least=0, most=10**6
     )
     shuffle: bool = setting("False reads files in name order and rows in file order.", True)
     window: int = setting(
         "Samples that are decoded, and shuffled, together. It bounds the reader's memory.", 131_072, least=1
     )
     shuffle_streams: int = setting("Row groups that a shuffled window draws on at once.", 16, least=1, most=1024)
+    row_group_rows: int = setting("Rows in a row group, for files that are not Parquet.", 2**20, least=1)
 
     def __post_init__(self) -> None:
         if not self.train:
-            raise InputError("data.train is empty. Give it a Parquet file, a folder or a glob.")
+            raise InputError("data.train is empty. Give it a file, a folder or a glob.")
         if not self.labels:
             raise InputError("data.label is empty. Name the column to predict.")
         _refuse_repeats("data.label", self.labels)
         _refuse_repeats("data.dense", self.dense)
         _refuse_strangers("data.transforms", self.transforms, "data.dense", self.dense)
+        if isinstance(self.label_threshold, dict):
+            _refuse_strangers("data.label_threshold", self.label_threshold, "data.label", self.labels)
+        for name in self.transforms:
+            if (steps := self.transforms_of(name)) != sorted(set(steps)):
+                raise InputError(f"data.transforms.{name} is {steps}. Give each once, and log1p first.")
+        if self.holdout and self.eval:
+            raise InputError("data.holdout and data.eval are both set. Keep one.")
+        if self.delimiter and (len(self.delimiter.encode()) > 1 or self.delimiter in '"\r\n'):
+            raise InputError(f'data.delimiter is {self.delimiter!r}. Give one ASCII character, such as ";" or "\\t".')
 
     @property
     def labels(self) -> list[str]:
         return [self.label] if isinstance(self.label, str) else self.label
+
+    def threshold_of(self, label: str) -> float | None:
+        return self.label_threshold.get(label) if isinstance(self.label_threshold, dict) else self.label_threshold
+
+    def transforms_of(self, column: str) -> list[str]:
+        given = self.transforms.get(column, [])
+        return [name.replace("standardize", "standardise") for name in ([given] if isinstance(given, str) else given)]
 
 
 @dataclass(frozen=True)
@@ -75,12 +106,35 @@ class TableConfig:
     rows: int | None = setting(
         "Ids run from 0 to `rows - 1`. Without it, any id gets its own row.", None, least=1, below=2**63
     )
-    init_from: Location | None = setting("Pretrained rows: Parquet with columns `id` and `embedding`.", None)
+    hash: bool = setting("Hash any id into `rows` buckets.", False)
+    buckets: int | list[float] | None = setting(
+        "The features are numbers, and their buckets are the ids: so many quantiles, or a list of boundaries.", None
+    )
+    last: int | None = setting("Keep only the last so many ids of a list.", None, least=1)
+    init_from: Location | None = setting("Pretrained rows: a file with columns `id` and `embedding`.", None)
     frozen: bool = setting("Keep the rows of `init_from` as they are. Other ids give zeros.", False)
     optimizer: RowOptimizer | None = setting("In place of `embedding.optimizer`.", None)
     lr: float | None = setting("In place of `embedding.lr`.", None, least=0)
     weight_decay: float | None = setting("In place of `embedding.weight_decay`.", None, least=0)
     dtype: RowType | None = setting("In place of `embedding.dtype`.", None)
+
+    def check(self, key: str) -> None:
+        if not self.features:
+            raise InputError(f"{key}.features is empty. List the id columns that feed this table.")
+        _refuse_repeats(f"{key}.features", self.features)
+        _refuse_strangers(f"{key}.weights", self.weights, f"{key}.features", self.features)
+        if self.frozen and self.init_from is None:
+            raise InputError(f"{key}.frozen needs {key}.init_from: the rows to keep.")
+        if self.frozen and (self.optimizer, self.lr, self.weight_decay) != (None, None, None):
+            raise InputError(f"{key} is frozen, so nothing updates it. Remove its optimizer, lr and weight_decay.")
+        if self.hash and self.rows is None:
+            raise InputError(f"{key}.hash needs {key}.rows: how many buckets to hash into.")
+        if self.buckets is not None and self.rows is not None:
+            raise InputError(f"{key}.buckets decides the table's rows. Remove {key}.rows and {key}.hash.")
+        if isinstance(self.buckets, int) and not 2 <= self.buckets <= MAX_VECTOR:
+            raise InputError(f"{key}.buckets is {self.buckets}. It must be from 2 to {MAX_VECTOR:,}, or a list.")
+        if isinstance(self.buckets, list) and (not self.buckets or self.buckets != sorted(set(self.buckets))):
+            raise InputError(f"{key}.buckets is {self.buckets!r:.80}. Give boundaries in rising order.")
 
 
 @dataclass(frozen=True)
@@ -240,22 +294,15 @@ class Config:
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     mlflow: MlflowConfig = field(default_factory=MlflowConfig)
+    fitted: Fitted = field(default_factory=Fitted, metadata={"derived": True})
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.tables) <= MAX_TABLES:
             raise InputError(f"tables has {len(self.tables)} entries. Give between 1 and {MAX_TABLES}.")
         for name, table in self.tables.items():
-            key = f"tables.{name}"
-            if not table.features:
-                raise InputError(f"{key}.features is empty. List the id columns that feed this table.")
-            _refuse_repeats(f"{key}.features", table.features)
-            _refuse_strangers(f"{key}.weights", table.weights, f"{key}.features", table.features)
-            if table.frozen and table.init_from is None:
-                raise InputError(f"{key}.frozen needs {key}.init_from: the rows to keep.")
+            table.check(f"tables.{name}")
             if self.embedding.init_scale > LARGEST_WEIGHT[dtype := table.dtype or self.embedding.dtype]:
                 raise InputError(f"embedding.init_scale is too large for {dtype}. Lower it.")
-            if table.frozen and (table.optimizer, table.lr, table.weight_decay) != (None, None, None):
-                raise InputError(f"{key} is frozen, so nothing updates it. Remove its optimizer, lr and weight_decay.")
         _refuse_repeats("the model's input", [feature.key for feature in self.features])
         for label in set(self.data.labels) & {*self.data.dense, *(feature.column for feature in self.features)}:
             raise InputError(f"The label {label!r} is also an input. Remove it from the inputs.")
@@ -282,6 +329,10 @@ class Config:
             for number, (name, table) in enumerate(self.tables.items())
             for column in table.features
         ]
+
+    @property
+    def dense_dim(self) -> int:
+        return sum(self.fitted.widths.get(name, 1) for name in self.data.dense)
 
     @property
     def micro_batches(self) -> int:

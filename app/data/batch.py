@@ -79,30 +79,35 @@ class Jagged:
 class Batch:
     dense: np.ndarray  # float32 [samples, dense columns]
     labels: np.ndarray  # float32 [samples, labels]
+    weights: np.ndarray  # float32 [samples, 1], or [samples, 0] if all samples count alike
+    groups: np.ndarray  # int64 [samples, 1] for grouped AUC, else [samples, 0]
     ids: Jagged
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.ids)
+
+    @property
+    def _columns(self) -> list[np.ndarray]:
+        return [self.dense, self.labels, self.weights, self.groups]
 
     def take(self, samples: np.ndarray) -> "Batch":
-        return Batch(self.dense[samples], self.labels[samples], self.ids.take(samples))
+        dense, labels, weights, groups = (array[samples] for array in self._columns)
+        return Batch(dense, labels, weights, groups, self.ids.take(samples))
 
     def arrays(self) -> list[np.ndarray]:
-        return [self.dense, self.labels, *self.ids.arrays()]
+        return [*self._columns, *self.ids.arrays()]
 
     def from_arrays(self, arrays: Sequence[np.ndarray]) -> "Batch":
-        """A batch with this one's columns, from the flattened `arrays()` of another."""
-        dense, labels, *ids = arrays
-        labels = labels.reshape(-1, self.labels.shape[1])
-        jagged = Jagged.from_arrays(ids, len(labels), self.ids.lengths.shape[1])
-        return Batch(dense.reshape(len(labels), self.dense.shape[1]), labels, jagged)
+        """A batch with this one's columns, from the `arrays()` of another, flattened or not."""
+        features, count = self.ids.lengths.shape[1], len(self._columns)
+        ids = Jagged.from_arrays(arrays[count:], arrays[count].size // features, features)
+        dense, labels, weights, groups = (
+            array.reshape(len(ids), own.shape[1]) for array, own in zip(arrays, self._columns, strict=False)
+        )
+        return Batch(dense, labels, weights, groups, ids)
 
     @staticmethod
     def concat(parts: Sequence["Batch"]) -> "Batch":
         if len(parts) == 1:
             return parts[0]
-        return Batch(
-            np.concatenate([part.dense for part in parts]),
-            np.concatenate([part.labels for part in parts]),
-            Jagged.concat([part.ids for part in parts]),
-        )
+        return parts[0].from_arrays([np.concatenate(same) for same in zip(*map(Batch.arrays, parts), strict=True)])

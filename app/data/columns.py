@@ -1,102 +1,115 @@
-"""One Arrow column as numbers, labels or bags of ids. A `BadValueError` gives the row at fault."""
+"""The columns that a config asks for, and how they are found in a file: by name, in a struct, or in the path."""
 
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
+from urllib.parse import unquote
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from app.data.ids import BadValueError, to_ids
+from app.data.arrays import is_list, is_readable, map_elements
+from app.errors import InputError, suggest
+from app.uris import is_uri
+
+Role = Literal["ids", "numbers", "weights", "raw"]
+_EXPECTED = {"ids": "integers or strings", "numbers": "numbers", "weights": "numbers"}
+_MOST_LISTED = 60
 
 
 @dataclass(frozen=True)
-class Bags:
-    lengths: np.ndarray  # int64 [rows]
-    values: np.ndarray  # int64 [ids]
-    weights: np.ndarray | None  # float32 [ids]
+class Column:
+    name: str
+    key: str
+    """The setting that asks for it."""
+    role: Role
+    optional: bool = False
+
+    @property
+    def field(self) -> str:
+        """Text is tidied for its role, so a column that has two is read twice."""
+        return f"{self.role}:{self.name}"
 
 
-def is_list(kind: pa.DataType) -> bool:
-    lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
-    return isinstance(kind, lists)
+def loosely(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name.casefold()).strip("# \ufeff")
 
 
-def element_type(kind: pa.DataType) -> pa.DataType:
-    return kind.value_type if is_list(kind) else kind
+class Names:
+    """A file's column names. One that differs in letter case, spaces, `_` or `-` will do if there is no exact one."""
+
+    def __init__(self, path: str, names: Iterable[str]) -> None:
+        self._path, self._names, self._alike = path, list(names), dict[str, list[int]]()
+        for at, name in enumerate(self._names):
+            self._alike.setdefault(loosely(name), []).append(at)
+
+    def alike(self, column: Column) -> list[int]:
+        alike = self._alike.get(loosely(column.name), [])
+        return [at for at in alike if self._names[at] == column.name] or alike
+
+    def find(self, column: Column) -> int | None:
+        if len(matches := self.alike(column)) > 1:
+            raise InputError(f"{column.key}: {self._path} has several columns named {column.name!r}. Keep one.")
+        return matches[0] if matches else None
+
+    def require(self, column: Column, hint: str = "") -> int | None:
+        """None if the column is optional or in the path."""
+        if (at := self.find(column)) is None and not column.optional and partition(self._path, column) is None:
+            names = [*self._names, *partitions(self._path)]
+            listed = ", ".join(f"{name:.80}" for name in names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
+            raise InputError(
+                f"{column.key}: {self._path} has no column {column.name!r}.{suggest(column.name, names)} "
+                f"Its columns are: {listed}.{hint}"
+            )
+        return at
 
 
-def flatten(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
-    """Each row's length and all the elements. A single value, even a null, is a list of one."""
-    if is_list(array.type):
-        lengths = pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
-        return lengths, _plain(array.flatten())
-    return np.ones(len(array), np.int64), _plain(array)
+def partitions(path: str) -> dict[str, str | None]:
+    """Hive's `key=value` folders. Their names are percent-encoded, and in a URI they are so once more."""
+    folders = (unquote(path.partition("?")[0]) if is_uri(path) else path).split("/")[:-1]
+    pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
+    meanings = {"__HIVE_DEFAULT_PARTITION__": None, "true": "1", "false": "0", "True": "1", "False": "0"}
+    return {key: meanings.get(value, value) for key, value in pairs}
 
 
-def row_of(lengths: np.ndarray, element: int) -> int:
-    return int(np.searchsorted(np.cumsum(lengths), element, side="right"))
+def partition(path: str, column: Column) -> pa.Scalar | None:
+    values = partitions(path)
+    at = Names(path, values).find(column) if values else None
+    return None if at is None else pa.scalar(list(values.values())[at], pa.string())
 
 
-def _plain(array: pa.Array) -> pa.Array:
-    if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
-    return array.cast(pa.large_binary()) if array.type in (pa.string_view(), pa.binary_view()) else array
+def leaves(fields: Iterable[pa.Field]) -> Iterator[tuple[tuple[str, ...], pa.DataType]]:
+    """Each column and each field of a struct, with the names that lead to it. A list of structs is a list for each."""
+    for field in fields:
+        yield (field.name,), field.type
+        if pa.types.is_struct(inner := field.type.value_type if is_list(field.type) else field.type):
+            for route, kind in leaves(inner):
+                yield (field.name, *route), pa.list_(kind) if is_list(field.type) else kind
 
 
-def to_floats(array: pa.Array, null: float) -> np.ndarray:
-    """Finite float32 numbers. `null` replaces a null; NaN there refuses it."""
-    array = _plain(array)
-    floats = array.cast(pa.float32(), safe=False).fill_null(null).to_numpy()
-    if not (finite := np.isfinite(floats)).all():
-        value = array[at := int(finite.argmin())].as_py()
-        shown = "null" if value is None else value
-        raise BadValueError(at, f"{shown} is not a finite float32 number. Replace it or drop the row")
-    return floats
+def find_routes(path: str, schema: pa.Schema, columns: Sequence[Column]) -> dict[str, tuple[str, ...]]:
+    """For each column that a typed file holds, by its `field`."""
+    found, routes = list(leaves(schema)), {}
+    names = Names(path, (".".join(route) for route, _ in found))
+    for column in columns:
+        if (at := names.require(column)) is not None:
+            routes[column.field], kind = found[at]
+            if column.role != "raw" and not is_readable(kind):
+                remedy = f"Name one of its fields, as in {column.name}.FIELD" if "struct<" in str(kind) else ""
+                raise InputError(
+                    f"{column.key}: column {column.name!r} of {path} has type {kind}. "
+                    f"{remedy or f'It must hold {_EXPECTED[column.role]}, one or a list'}."
+                )
+    return routes
 
 
-def to_labels(array: pa.Array) -> np.ndarray:
-    labels = _plain(array).cast(pa.float64(), safe=False).fill_null(np.nan).to_numpy()
-    if (wrong := (labels != 0) & (labels != 1)).any():
-        value = array[at := int(wrong.argmax())].as_py()
-        shown = "null" if value is None else value
-        raise BadValueError(at, f"the label is {shown}. Make it 0 or 1, or drop the row")
-    return labels.astype(np.float32)
+def follow(batch: pa.RecordBatch, route: Sequence[str]) -> pa.Array:
+    def inside(array: pa.Array, names: Sequence[str]) -> pa.Array:
+        if not names:
+            return array
+        if is_list(array.type):
+            return map_elements(array, lambda elements: inside(elements, names))
+        return inside(pc.struct_field(array, [array.type.get_field_index(names[0])]), names[1:])
 
-
-def to_bags(ids: pa.Array, weights: pa.Array | None = None, rows: int | None = None) -> Bags:
-    """Null ids are left out, with their weights. With `rows`, ids must lie in 0..rows-1."""
-    lengths, elements = flatten(ids)
-    weight_elements = None if weights is None else _weights_like(weights, lengths, ids)
-    if elements.null_count:
-        present = elements.is_valid()
-        seen = np.concatenate([[0], np.cumsum(present.to_numpy(zero_copy_only=False))])
-        lengths = np.diff(seen[np.cumsum(lengths)], prepend=0)
-        elements = elements.filter(present)
-        weight_elements = None if weight_elements is None else weight_elements.filter(present)
-    try:
-        values = to_ids(elements)
-        if rows is not None and (outside := values.view(np.uint64) >= rows).any():
-            value = elements[at := int(outside.argmax())].as_py()
-            problem = f"the id {value!r:.80} is not in 0..{rows - 1}. Raise the table's `rows`, or remove that key"
-            raise BadValueError(at, problem)
-        return Bags(lengths, values, None if weight_elements is None else _to_weights(weight_elements))
-    except BadValueError as error:
-        raise BadValueError(row_of(lengths, error.index), str(error)) from None
-
-
-def _to_weights(array: pa.Array) -> np.ndarray:
-    try:
-        return to_floats(array, null=np.nan)
-    except BadValueError as error:
-        raise BadValueError(error.index, f"its weight {error}") from None
-
-
-def _weights_like(weights: pa.Array, id_lengths: np.ndarray, ids: pa.Array) -> pa.Array:
-    """The weights' elements, one for each element of the ids. A null list of ids ignores its weights."""
-    if is_list(ids.type) and ids.null_count:
-        weights = weights.take(pa.array(np.arange(len(ids)), mask=ids.is_null().to_numpy(zero_copy_only=False)))
-    lengths, elements = flatten(weights)
-    if (differ := lengths != id_lengths).any():
-        at = differ.argmax()
-        raise BadValueError(at, f"{id_lengths[at]} ids have {lengths[at]} weights. Give one weight for each id")
-    return elements
+    return inside(batch.column(route[0]), route[1:])

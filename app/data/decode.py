@@ -1,70 +1,106 @@
-"""Turns Arrow record batches into the samples that a config asks for."""
+"""Turns records into the samples that a config asks for."""
+
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
-from app.config import Config
+from app.config import Config, Feature
 from app.copying import copy_runs
+from app.data.arrays import BadValueError
+from app.data.bags import Bags, bucketise, to_bags
 from app.data.batch import Batch, Jagged, offsets_of
-from app.data.columns import Bags, element_type, to_bags, to_floats, to_labels
-from app.data.files import Column, blaming
-from app.data.ids import is_id, is_number
+from app.data.columns import Column
+from app.data.numbers import log1p, to_labels, to_sample_weights, to_vectors
+from app.data.records import Records
+from app.data.text_lists import split_lists
 
-
-def _holds_ids(kind: pa.DataType) -> bool:
-    return is_id(element_type(kind))
-
-
-def _holds_weights(kind: pa.DataType) -> bool:
-    return is_number(element_type(kind))
+Purpose = Literal["train", "eval", "train+eval", "score"]
+_NO_GROUP = np.iinfo(np.int64).min + 1
 
 
 class Decoder:
-    def __init__(self, config: Config) -> None:
-        self._data, self._features = config.data, config.features
-        self._weighted = any(feature.weights for feature in self._features)
-        self.columns = [Column(name, "data.label", is_number, "0 and 1, or booleans") for name in self._data.labels]
-        self.columns += [Column(name, "data.dense", is_number, "numbers") for name in self._data.dense]
-        for feature in self._features:
-            key = f"tables.{feature.table_name}"
-            expected = "integers or strings, one or a list"
-            self.columns.append(Column(feature.column, f"{key}.features", _holds_ids, expected))
-            if feature.weights:
-                self.columns.append(Column(feature.weights, f"{key}.weights", _holds_weights, "numbers"))
+    """Scoring reads no label, and only evaluation reads `data.group`."""
+
+    def __init__(self, config: Config, purpose: Purpose = "train") -> None:
+        data, labelled = config.data, purpose != "score"
+        self._config, self._data, self._fitted = config, data, config.fitted
+        self.labels = [Column(name, "data.label", "numbers") for name in data.labels if labelled]
+        self.dense = [Column(name, "data.dense", "numbers") for name in data.dense]
+        self._sample_weight, self._group = list[Column](), list[Column]()
+        if data.sample_weight and labelled:
+            self._sample_weight = [Column(data.sample_weight, "data.sample_weight", "numbers", purpose == "eval")]
+        if data.group and "eval" in purpose:
+            self._group = [Column(data.group, "data.group", "ids")]
+        self.ids, self._weights = list[Column](), list[Column | None]()
+        for feature in config.features:
+            key, numeric = f"tables.{feature.table_name}", feature.table.buckets is not None
+            self.ids.append(Column(feature.column, f"{key}.features", "weights" if numeric else "ids"))
+            self._weights.append(Column(feature.weights, f"{key}.weights", "weights") if feature.weights else None)
+        self.columns = [*self.labels, *self.dense, *self._sample_weight, *self._group, *self.ids]
+        self.columns += filter(None, self._weights)
 
     def empty(self) -> Batch:
-        lengths = np.empty((0, len(self._features)), np.int32)
-        ids = Jagged(lengths, np.empty(0, np.int64), np.empty(0, np.float32) if self._weighted else None)
-        dense, labels = (np.empty((0, len(names)), np.float32) for names in (self._data.dense, self._data.labels))
-        return Batch(dense, labels, ids)
+        weights = np.empty(0, np.float32) if any(self._weights) else None
+        return self._batch(Jagged(np.empty((0, len(self.ids)), np.int32), np.empty(0, np.int64), weights))
 
-    def decode(self, records: pa.RecordBatch, path: str, first_row: int) -> Batch:
-        labels = np.empty((records.num_rows, len(self._data.labels)), np.float32)
-        for i, name in enumerate(self._data.labels):
-            with blaming(path, first_row, name):
-                labels[:, i] = to_labels(records[name])
-        dense = np.empty((records.num_rows, len(self._data.dense)), np.float32)
-        for i, name in enumerate(self._data.dense):
-            with blaming(path, first_row, name):
-                numbers = to_floats(records[name], null=0)
-            if self._data.transforms.get(name) == "log1p":
-                numbers = np.sign(numbers) * np.log1p(np.abs(numbers), dtype=np.float64)
-            dense[:, i] = numbers
-        bags = []
-        for feature in self._features:
-            weights = records[feature.weights] if feature.weights else None
-            with blaming(path, first_row, feature.column):
-                bags.append(to_bags(records[feature.column], weights, feature.table.rows))
-        return Batch(dense, labels, self._interleave(bags))
+    def _batch(self, ids: Jagged) -> Batch:
+        widths = self._config.dense_dim, len(self.labels), len(self._sample_weight)
+        dense, labels, weights = (np.ones((len(ids), width), np.float32) for width in widths)
+        return Batch(dense, labels, weights, np.full((len(ids), len(self._group)), _NO_GROUP), ids)
 
-    def _interleave(self, features: list[Bags]) -> Jagged:
-        lengths = np.stack([bags.lengths for bags in features], axis=1, dtype=np.int32)
-        offsets = offsets_of(lengths)
-        values = np.empty(offsets[-1], np.int64)
-        weights = np.ones(offsets[-1], np.float32) if self._weighted else None
-        for i, bags in enumerate(features):
-            starts, places = offsets_of(bags.lengths), offsets[i : -1 : len(features)].copy()
-            copy_runs(bags.values, starts, bags.lengths, values, places)
-            if bags.weights is not None:
-                copy_runs(bags.weights, starts, bags.lengths, weights, places)
-        return Jagged(lengths, values, weights)
+    def decode(self, records: Records) -> Batch:
+        features = zip(self._config.features, self.ids, self._weights, strict=True)
+        batch, at = self._batch(_interleave([self._bags(records, *feature) for feature in features])), 0
+        for i, column in enumerate(self.labels):
+            threshold, negative = self._data.threshold_of(column.name), -(column.name in self._fitted.signed_labels)
+            with records.blaming(column):
+                batch.labels[:, i] = to_labels(records[column], threshold, negative)
+        for column in self.dense:
+            numbers = self.numbers(records, column)
+            if moments := self._fitted.moments.get(column.name):
+                numbers = (numbers - np.array(moments["mean"])) / np.array(moments["deviation"])
+            batch.dense[:, at : (at := at + numbers.shape[1])] = numbers
+        np.nan_to_num(batch.dense, copy=False)
+        for column in filter(records.__contains__, self._sample_weight):
+            with records.blaming(column):
+                batch.weights[:] = to_sample_weights(records[column])
+        for column in self._group:
+            with records.blaming(column):
+                groups = to_bags(records[column])
+                if (several := groups.lengths > 1).any():
+                    raise BadValueError(int(several.argmax()), "it has several ids. Give a sample one group")
+            batch.groups[groups.lengths == 1, 0] = groups.values
+        return batch
+
+    def lists(self, records: Records, column: Column) -> pa.Array:
+        with records.blaming(column):
+            return split_lists(records[column], self._data.list_separator)
+
+    def numbers(self, records: Records, column: Column) -> np.ndarray:
+        """A dense column before it is standardised: [rows, width], with NaN for a null."""
+        with records.blaming(column):
+            numbers = to_vectors(self.lists(records, column), self._fitted.widths.get(column.name, 1))
+        return log1p(numbers) if "log1p" in self._data.transforms_of(column.name) else numbers
+
+    def _bags(self, records: Records, feature: Feature, column: Column, weights_column: Column | None) -> Bags:
+        table, ids = feature.table, self.lists(records, column)
+        weights = self.lists(records, weights_column) if weights_column else None
+        with records.blaming(column):
+            if table.buckets is not None:
+                given = table.buckets if isinstance(table.buckets, list) else []
+                ids = bucketise(ids, self._fitted.boundaries.get(feature.table_name, given))
+            return to_bags(ids, weights, rows=table.rows, hashed=table.hash, last=table.last)
+
+
+def _interleave(features: list[Bags]) -> Jagged:
+    lengths = np.stack([bags.lengths for bags in features], axis=1, dtype=np.int32)
+    offsets = offsets_of(lengths)
+    values = np.empty(offsets[-1], np.int64)
+    weights = np.ones(offsets[-1], np.float32) if any(bags.weights is not None for bags in features) else None
+    for i, bags in enumerate(features):
+        starts, places = offsets_of(bags.lengths), offsets[i : -1 : len(features)].copy()
+        copy_runs(bags.values, starts, bags.lengths, values, places)
+        if bags.weights is not None:
+            copy_runs(bags.weights, starts, bags.lengths, weights, places)
+    return Jagged(lengths, values, weights)

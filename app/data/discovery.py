@@ -3,6 +3,7 @@
 import fnmatch
 import glob
 import hashlib
+import lzma
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,22 +20,22 @@ _WHOLE_BYTES, _END_BYTES = 4 * 2**20, 2**18
 
 
 @contextmanager
-def reading(path: str) -> Iterator[None]:
+def reading(path: str, kind: str = "") -> Iterator[None]:
     try:
         yield
-    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+    except (OSError, EOFError, UnicodeError, lzma.LZMAError, pa.ArrowException) as error:
         reason = str(error).rpartition("': ")[2].strip().rstrip(".")
         if is_uri(path) and any(
             word in reason for word in ("NETWORK_CONNECTION", "UNAVAILABLE", "SLOW_DOWN", "TIMEOUT")
         ):
             raise TransientError(f"Cannot reach {path}: {reason}. Check the network and the server.") from None
         raise InputError(
-            f"Cannot read {path} as Parquet: {reason}. Replace the file, or leave it out with a glob."
+            f"Cannot read {path}{kind and f' as {kind}'}: {reason}. Replace the file, or leave it out with a glob."
         ) from None
 
 
 def list_files(key: str, locations: Sequence[str]) -> list[str]:
-    """In name order. Names that start with "." or "_", as Spark's markers do, are skipped unless given."""
+    """In name order. Empty files, checksums and names that start with "." or "_" are skipped unless given."""
     paths = set()
     for location in locations:
         with reading(location):
@@ -50,7 +51,8 @@ def _matches(location: str) -> list[str]:
     if filesystem.get_file_info(path).type != fs.FileType.NotFound:
         return [location]
     if not is_uri(location):
-        return [match for match in glob.glob(location, recursive=True) if not _is_hidden(os.path.basename(match))]
+        matches = glob.glob(location, recursive=True)
+        return [x for x in matches if not _is_hidden(os.path.basename(x)) and (os.path.isdir(x) or os.path.getsize(x))]
     base, mark, options = location.partition("?")
     parts = base.split("/")
     first = next((i for i, part in enumerate(parts) if i > 2 and glob.has_magic(part)), None)
@@ -79,12 +81,12 @@ def _files_under(location: str) -> list[str]:
 def _names_under(folder: str) -> list[str]:
     filesystem, path = locate(folder)
     found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=True))
-    names = [info.path[len(path) :].lstrip("/") for info in found if info.is_file]
+    names = [info.path[len(path) :].lstrip("/") for info in found if info.is_file and info.size]
     return [name for name in names if not any(map(_is_hidden, name.split("/")))]
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "_"))
+    return name.startswith((".", "_")) or name.endswith(".crc")
 
 
 def fingerprint(path: str) -> str:

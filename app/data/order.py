@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from app.data.files import RowGroup
+from app.data.groups import RowGroup
 from app.hashing import derive_seed, permutation
 
 

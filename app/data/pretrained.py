@@ -1,46 +1,51 @@
 """Reads a table's `init_from` rows in chunks."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
-from app.config import Config, TableConfig
+from app.config import Config
 from app.config.schema import LARGEST_WEIGHT
-from app.data.columns import flatten, is_list, to_bags, to_floats
+from app.data.arrays import BadValueError, by_row, flatten
+from app.data.bags import to_bags
+from app.data.columns import Column
 from app.data.discovery import list_files
-from app.data.files import Column, GroupReader, RowGroup, blaming, find_row_groups
-from app.data.ids import BadValueError, is_id, is_number
+from app.data.files import Files, GroupReader, open_files
+from app.data.groups import RowGroup
+from app.data.numbers import to_floats
+from app.data.text_lists import split_lists
 
 
 def _columns(name: str) -> list[Column]:
     key = f"tables.{name}.init_from"
-    return [
-        Column("id", key, is_id, "integers or strings"),
-        Column("embedding", key, lambda kind: is_list(kind) and is_number(kind.value_type), "lists of numbers"),
-    ]
+    return [Column("id", key, "ids"), Column("embedding", key, "numbers")]
 
 
-def find_pretrained(name: str, table: TableConfig) -> list[RowGroup]:
-    assert table.init_from is not None
-    key = f"tables.{name}.init_from"
-    return find_row_groups(key, list_files(key, [table.init_from]), _columns(name))
+def find_pretrained(name: str, config: Config, copies: str) -> Files:
+    key, location = f"tables.{name}.init_from", config.tables[name].init_from
+    assert location is not None
+    dialect = replace(config.data, columns=[], delimiter=None, decimal=None, list_separator=None, max_bad_rows=0)
+    return open_files(key, list_files(key, [location]), _columns(name), dialect, copies)
 
 
 def read_pretrained(
     name: str, config: Config, groups: Sequence[RowGroup], chunk_rows: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Chunks of ids [rows] and their weights [rows, dim]."""
-    reader, table = GroupReader(_columns(name)), config.tables[name]
-    for group in groups:
-        for first_row, records in reader.pieces(group, chunk_rows):
-            with blaming(group.path, first_row, "id"):
-                ids = to_bags(records["id"], rows=table.rows)
-                if not ids.lengths.all():
-                    raise BadValueError(int(ids.lengths.argmin()), "the id is null. Drop the row")
-            with blaming(group.path, first_row, "embedding"):
-                weights = _vectors(records["embedding"], name, table.dim, config.embedding_of(table).dtype)
-            yield ids.values, weights
+    (id_column, embedding), table = _columns(name), config.tables[name]
+    reader = GroupReader([id_column, embedding])
+    for records in (records for group in groups for records in reader.pieces(group, chunk_rows)):
+        with records.blaming(id_column):
+            ids = to_bags(records[id_column], rows=table.rows)
+            if (wrong := ids.lengths != 1).any():
+                problem = "it has several ids" if ids.lengths[wrong.argmax()] else "the id is null"
+                raise BadValueError(int(wrong.argmax()), f"{problem}. Drop the row")
+        with records.blaming(embedding):
+            lists = split_lists(records[embedding], None)
+            weights = _vectors(lists, name, table.dim, config.embedding_of(table).dtype)
+        yield ids.values, weights
 
 
 def _vectors(array: pa.Array, name: str, dim: int, dtype: str) -> np.ndarray:
@@ -48,11 +53,9 @@ def _vectors(array: pa.Array, name: str, dim: int, dtype: str) -> np.ndarray:
     if (wrong := lengths != dim).any():
         at = int(wrong.argmax())
         raise BadValueError(at, f"it has {lengths[at]} numbers, but tables.{name}.dim is {dim}. Make them agree")
-    try:
-        numbers = to_floats(elements, null=np.nan)
+    with by_row(lengths):
+        numbers = to_floats(elements)
         if (beyond := np.abs(numbers) > LARGEST_WEIGHT[dtype]).any():
             at = int(beyond.argmax())
             raise BadValueError(at, f"{numbers[at]} is too large for {dtype}. Set tables.{name}.dtype=float32")
-        return numbers.reshape(-1, dim)
-    except BadValueError as error:
-        raise BadValueError(error.index // dim, str(error)) from None
+    return numbers.reshape(-1, dim)

@@ -6,19 +6,19 @@ from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
+import torch
 
 from app.background import Background
 from app.collectives import Channel
 from app.config import Config
 from app.data.batch import Batch
 from app.data.decode import Decoder
-from app.data.files import GroupReader, RowGroup
+from app.data.files import GroupReader
+from app.data.groups import RowGroup
 from app.data.order import Cut, Piece, Window, windows
+from app.data.records import Records
 from app.data.window_buffers import WindowBuffers
 from app.hashing import derive_seed
-
-_DECODE_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Share:
     """Counts from 1."""
     cut: Cut
     batch: Batch
+    weight: float
+    """The total of the whole step's sample weights, or its samples."""
 
 
 @dataclass(frozen=True)
@@ -44,19 +46,16 @@ class _OpenGroup:
     """Hands out a row group's rows in the amounts that windows ask for."""
 
     def __init__(self, reader: GroupReader, group: RowGroup, start: int) -> None:
-        self._pieces = reader.pieces(group, _DECODE_ROWS)
-        self._first_row, self._left = 0, pa.record_batch({})
+        self._pieces, self._left = reader.pieces(group), Records(group.path, np.empty(0, np.int64), {})
         for _ in self.take(start):
             pass
 
-    def take(self, rows: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+    def take(self, rows: int) -> Iterator[Records]:
         while rows:
-            if not self._left.num_rows:
-                self._first_row, self._left = next(self._pieces)
-            taken, self._left = self._left.slice(0, rows), self._left.slice(min(rows, self._left.num_rows))
-            yield self._first_row, taken
-            self._first_row += taken.num_rows
-            rows -= taken.num_rows
+            self._left = self._left or next(self._pieces)
+            taken, self._left = self._left.slice(0, rows), self._left.slice(rows)
+            yield taken
+            rows -= len(taken)
 
 
 class Reader:
@@ -66,7 +65,7 @@ class Reader:
         """`done` steps are left out."""
         self._done, self._trainers = done, channel.size - config.cluster.shard_actors
         self._config, self._groups, self._channel = config, groups, channel
-        self._decoder = Decoder(config)
+        self._decoder = Decoder(config, "train" if training else "eval")
         self._files = GroupReader(self._decoder.columns)
         self._buffers = WindowBuffers()
         self._open: dict[int, _OpenGroup] = {}
@@ -95,7 +94,11 @@ class Reader:
                     positions.append(filled + held)
                     at, filled = at + len(rows), filled + len(rows)
                 cut = Cut.of(size, self._config.micro_batches, self._trainers, self._config.cluster.shard_actors)
-                yield Share(step, cut, self._deal(Batch.concat(parts), np.concatenate(positions), cut))
+                batch = self._deal(Batch.concat(parts), np.concatenate(positions), cut)
+                yield Share(step, cut, batch, self._total_weight(batch) if batch.weights.shape[1] else size)
+
+    def _total_weight(self, batch: Batch) -> float:
+        return self._channel.sum(torch.tensor([batch.weights.sum(dtype=np.float64)])).item()
 
     def _windows(self) -> Iterator[tuple[Window, int]]:
         """The windows that the remaining steps reach, each with how many of its samples are trained already."""
@@ -121,8 +124,7 @@ class Reader:
     def _read(self, piece: Piece) -> Iterator[Batch]:
         if piece.turn not in self._open:
             self._open[piece.turn] = _OpenGroup(self._files, piece.group, piece.start)
-        for first_row, records in self._open[piece.turn].take(piece.rows):
-            yield self._decoder.decode(records, piece.group.path, first_row)
+        yield from map(self._decoder.decode, self._open[piece.turn].take(piece.rows))
         if piece.start + piece.rows == piece.group.rows:
             del self._open[piece.turn]
 

@@ -22,7 +22,7 @@ _TRIAL_SAMPLES = 3
 
 def build_model(config: Config) -> nn.Module:
     """On the CPU, so that the first weights are the same for every device."""
-    name, dense_dim, labels = config.model.name, len(config.data.dense), len(config.data.labels)
+    name, dense_dim, labels = config.model.name, config.dense_dim, len(config.data.labels)
     feature_dims = {feature.key: feature.table.dim for feature in config.features}
     model_class = _BUILT_IN.get(name) or _import_model(name)
     outputs = {"labels": labels} if name in _BUILT_IN else {}

@@ -50,7 +50,7 @@ class _LinearRelu(torch.autograd.Function):
         x, weight, y = context.saved_tensors
         passed, of_x = torch.ops.aten.threshold_backward(upstream, y, 0), None
         if context.needs_input_grad[0]:
-            of_x = torch.ops.mkldnn._linear_pointwise(passed, weight.T.contiguous(), None, "none", [], "")
+            of_x = torch.ops.mkldnn._linear_pointwise(passed, weight.T, None, "none", [], "")
         return of_x, passed.T @ x, passed.sum(dim=0)
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from app.config import Config
 from app.data.batch import Batch, Jagged
 from app.data.decode import Decoder
-from app.data.files import GroupReader, RowGroup
+from app.data.files import GroupReader
+from app.data.groups import RowGroup
 from app.data.order import windows
 from app.embedding.distinct import Distinct
 from app.hashing import derive_seed, permutation
@@ -17,7 +18,7 @@ from app.planning.popularity import RATES, fewest_ids, fit_popularity
 from app.sharding.plan import PARTITIONS, partitions_of
 
 SAMPLE_IDS = 2**22
-_FIRST_ROWS, _DECODE_ROWS, _STREAMS, _BLOCKS = 64, 4096, 16, 32
+_FIRST_ROWS, _STREAMS, _BLOCKS = 64, 16, 32
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,7 @@ def _sample(config: Config, groups: Sequence[RowGroup], most_ids: int) -> Jagged
     reader = GroupReader(decoder.columns)
 
     def read(group: RowGroup, rows: int) -> list[Batch]:
-        pieces = reader.pieces(group, size := min(rows, _DECODE_ROWS))
-        return [
-            decoder.decode(records.slice(0, group.first_row + rows - first), group.path, first)
-            for first, records in itertools.islice(pieces, -(-rows // size))
-        ]
+        return list(map(decoder.decode, reader.head(group, rows)))
 
     first = read(groups[0], _FIRST_ROWS)[0].ids
     size = max(most_ids * len(first) // (len(first.values) + first.lengths.size), _FIRST_ROWS)

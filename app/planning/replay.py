@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from app.collectives import Channel, World
-from app.data.files import RowGroup
+from app.data.groups import RowGroup
 from app.data.reader import Reader
 from app.embedding.distinct import Distinct
 from app.embedding.slots import Slots

@@ -7,10 +7,8 @@ import numpy as np
 import torch
 
 from app.config import Config
-from app.data.decode import Decoder
+from app.data.dataset import open_dataset
 from app.data.discovery import list_files
-from app.data.files import find_row_groups
-from app.data.pretrained import find_pretrained
 from app.errors import InputError
 from app.planning.fit import cache_sizes, find_shortfalls, like_this_machine
 from app.planning.forecast import Forecast, popular_share
@@ -33,8 +31,8 @@ def plan_run(config: Config, hosts: int = 1) -> dict[str, Any]:
     device = torch.device("cuda" if config.cluster.device != "cpu" and torch.cuda.is_available() else "cpu")
     topology, machines = like_this_machine(config, hosts, device)
     names = topology.hosts
-    groups = find_row_groups("data.train", list_files("data.train", config.data.train), Decoder(config).columns)
-    pretrained = {name: find_pretrained(name, table) for name, table in config.tables.items() if table.init_from}
+    dataset = open_dataset(config, list_files("data.train", config.data.train))
+    config, groups, pretrained = dataset.config, dataset.train, dataset.pretrained
     profile = take_profile(config, groups, pretrained)
     plan = make_plan(config, topology, profile)  # From the sample that `embank train` takes.
     if profile.sampled < profile.samples:

@@ -64,6 +64,7 @@ class Summary:
     restarts: int
     world_sizes: list[int]
     tables: dict[str, dict[str, int]]
+    skipped_rows: int = 0
 
 
 Event = Started | Saved | Preloading | Progress | Evaluating | Summary

@@ -1,6 +1,5 @@
 """Turns a config into named params, and events into named metrics."""
 
-import dataclasses
 import hashlib
 import json
 import re
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from app.config import Config
+from app.config.convert import to_tree
 from app.tracking.events import Event, Progress, Started, Summary, hit_rate
 from app.uris import without_credentials
 
@@ -34,7 +34,7 @@ def params_of(config: Config) -> dict[str, str]:
             text = value if isinstance(value, str) else json.dumps(value, default=str)
             yield safe_name(".".join(key), _MAX_KEY), without_credentials(text)[:_MAX_VALUE]
 
-    return dict(leaves(dataclasses.asdict(config), ()))
+    return dict(leaves(to_tree(config), ()))
 
 
 class Series:

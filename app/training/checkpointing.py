@@ -53,7 +53,7 @@ class Checkpointer:
         if self.resumed:
             check_settings(job.settings, self.resumed.settings, job.config.run_dir)
         self.history = self.resumed.history if self.resumed else History()
-        lineage = Lineage(attempt, job.settings, job.data, self._config.keep)
+        lineage = Lineage(attempt, job.settings, job.data, job.config)
         self._saver = Saver(self._archive, lineage, self.resumed, channel, host.mirror, self._committed)
         self._saved_at = 0.0
         self.world_sizes: list[int] = []

@@ -18,6 +18,7 @@ class Step:
     share: Share
     dense: Tensor  # [samples, dense columns]
     labels: Tensor  # [samples, labels]
+    weights: Tensor | None  # [samples, 1]
     scales: list[Tensor | None]
     """For each bank, what turns its sums into means: [samples, features, 1]. None if it has no means."""
     ready: list[Mark]
@@ -42,9 +43,9 @@ class Copier:
             for bank, columns in enumerate(self._columns):
                 if self._is_mean[columns].any():
                     scales[bank] = self._stream.upload(every[:, columns, None])
-        return Step(
-            share, self._stream.upload(batch.dense), self._stream.upload(batch.labels), scales, [self._stream.mark()]
-        )
+        dense, labels = self._stream.upload(batch.dense), self._stream.upload(batch.labels)
+        weights = self._stream.upload(batch.weights) if batch.weights.shape[1] else None
+        return Step(share, dense, labels, weights, scales, [self._stream.mark()])
 
 
 def _reciprocal_totals(ids: Jagged) -> np.ndarray:

@@ -12,16 +12,14 @@ from app.checkpoint.folder import Folder
 from app.checkpoint.manifest import DataFile
 from app.checkpoint.resumable import check_settings, find_again, fixed_settings
 from app.config import Config
-from app.data.decode import Decoder
+from app.data.conversion import Copy
+from app.data.dataset import open_dataset
 from app.data.discovery import fingerprint, list_files
-from app.data.files import GroupReader, RowGroup, find_row_groups
-from app.data.pretrained import find_pretrained, read_pretrained
+from app.data.groups import RowGroup
 from app.models.build import build_model
 from app.planning.profile import Profile, take_profile
 from app.training.dense import load_model
 from app.uris import without_credentials
-
-_SAMPLE_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -39,33 +37,30 @@ class Job:
     profile: Profile
     saved_bytes: int
     """The size of the checkpoint that the run began from."""
+    skipped_rows: int
+    copies: list[Copy]
 
 
 def prepare_job(config: Config) -> Job:
-    decoder, archive = Decoder(config), Archive(Folder(config.run_dir))
-
+    archive = Archive(Folder(config.run_dir))
     paths, settings = list_files("data.train", config.data.train), fixed_settings(config)
     if last := archive.latest():
         check_settings(settings, last.settings, config.run_dir)
         listed, paths = paths, find_again(last.data, paths, config.run_dir)
         if arrived := len(set(listed) - set(paths)):
             logging.getLogger(__name__).info("Leaving out %d file(s) that arrived after this run began.", arrived)
-    train, evaluation = find_row_groups("data.train", paths, decoder.columns), []
-    if config.data.eval:
-        evaluation = find_row_groups("data.eval", list_files("data.eval", config.data.eval), decoder.columns)
-        first_row, records = next(GroupReader(decoder.columns).pieces(evaluation[0], _SAMPLE_ROWS))
-        decoder.decode(records, evaluation[0].path, first_row)
-    pretrained = {name: find_pretrained(name, table) for name, table in config.tables.items() if table.init_from}
-    for name, groups in pretrained.items():
-        next(read_pretrained(name, config, groups, _SAMPLE_ROWS))
-    profile, model = take_profile(config, train, pretrained), build_model(config)
+    dataset = open_dataset(config, paths, last.fitted if last else None)
+    config, settings["the count of bad rows"] = dataset.config, dataset.skipped_train_rows
+    profile, model = take_profile(config, dataset.train, dataset.pretrained), build_model(config)
     if last:
+        check_settings(settings, last.settings, config.run_dir)
         with archive.explaining_damage():
             load_model(model, archive.read_dense(last))
     data = last.data if last else [DataFile(without_credentials(path), fingerprint(path)) for path in paths]
     run = last.run if last else _name_run(archive, config, settings, data)
     saved_bytes = sum(file.bytes for file in last.files) if last else 0
-    return Job(config, run, settings, data, train, evaluation, pretrained, profile, saved_bytes)
+    groups = dataset.train, dataset.eval, dataset.pretrained
+    return Job(config, run, settings, data, *groups, profile, saved_bytes, dataset.skipped_rows, dataset.copies)
 
 
 def _name_run(archive: Archive, config: Config, settings: dict[str, Any], data: list[DataFile]) -> str:

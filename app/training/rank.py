@@ -82,6 +82,7 @@ def finish(trainer: Trainer, job: Job) -> Summary:
         restarts=len(sizes) - 1,
         world_sizes=sizes,
         tables=history.tables,
+        skipped_rows=job.skipped_rows,
     )
 
 

@@ -117,7 +117,9 @@ class Trainer:
         if self.dense and start < stop:
             self.dense.begin_micro_batch(step.share.step, round_ * self._world.trainers + rank)
             logits, labels = self._logits(step, round_, sums), step.labels[start:stop]
-            loss = binary_cross_entropy_with_logits(logits, labels, reduction="sum") / (cut.samples * labels.shape[1])
+            weights = None if step.weights is None else step.weights[start:stop]
+            loss = binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
+            loss = loss / ((step.share.weight or 1) * labels.shape[1])
             loss.backward()
             self.dense.end_micro_batch((stop - start) / cut.samples)
         self._sparse.accumulate(step, round_, sums)

@@ -10,6 +10,7 @@ from app.checkpoint.archive import Archive
 from app.checkpoint.folder import Folder
 from app.checkpoint.lease import lease
 from app.config import Config
+from app.data.conversion import FOLDER, remove_copies
 from app.errors import EmbankError
 from app.storage.scratch import remove_abandoned
 from app.tracking.console import ConsoleSink
@@ -17,6 +18,7 @@ from app.tracking.events import Event, Sink
 from app.tracking.mlflow_sink import MlflowSink
 from app.tracking.run_files import RunFiles
 from app.training.job import Job, prepare_job
+from app.uris import join
 from app.workers.environment import configure_ray
 from app.workers.outputs import check_run_dir, tracking_uri
 
@@ -34,6 +36,7 @@ def train(config: Config) -> None:
     folder = Folder(config.run_dir)
     with lease(folder):
         Archive(folder).begin(job.run, workers=0)
+        remove_copies(join(config.run_dir, FOLDER), but=job.copies)
         mlflow, files = MlflowSink(config, uri, job.run), RunFiles(folder.write)
         _train_on_ray(job, folder, files, [ConsoleSink(), files, mlflow])
         Folder(config.run_dir, config.cluster.timeout_seconds).write("summary.json", files.summary_json(mlflow.run_id))

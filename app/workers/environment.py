@@ -21,3 +21,9 @@ def configure_ray(config: ClusterConfig) -> None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Torch warns when loopback has no DNS name.
+
+
+def thread_settings() -> dict[str, str]:
+    """Torch's threads spin just long enough to bridge two operators, then leave their cores to the pipeline."""
+    chosen = {name: os.environ[name] for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT") if name in os.environ}
+    return chosen or {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "3000"}

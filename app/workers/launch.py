@@ -7,12 +7,9 @@ import signal
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.train.backend import Backend
-from ray.train.torch import TorchConfig
 from ray.train.v2.api.config import CheckpointConfig, FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 from ray.train.v2.torch.torch_trainer import TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -22,7 +19,9 @@ from app.filesystems import locate
 from app.tracking.events import Event
 from app.training.job import Job
 from app.uris import join, last_part
+from app.workers.backend import OwnProcessGroups
 from app.workers.cluster import Placement
+from app.workers.environment import thread_settings
 from app.workers.mailbox import Mailbox
 from app.workers.node_watch import NodeWatch
 from app.workers.relay import Relay
@@ -33,15 +32,6 @@ from app.workers.worker import run_worker
 RAY_FOLDER = "ray"
 _RESIZE_SECONDS = 5
 _SHARD_CLOSE_SECONDS = 30
-
-
-@dataclass
-class _OwnProcessGroups(TorchConfig):
-    """Ranks make their own process groups, one for each thread, so Ray Train's default one is left out."""
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return Backend
 
 
 class _Trainer(TorchTrainer):
@@ -66,7 +56,7 @@ def launch(job: Job, placement: Placement, send: Callable[[Event], None]) -> Non
     elastic = cluster.min_workers < cluster.max_workers
     trainer = _Trainer(
         functools.partial(run_worker, Assignment(job, placement.cpus, os.getcwd(), mailbox, shards)),
-        torch_config=_OwnProcessGroups(),
+        torch_config=OwnProcessGroups(),
         scaling_config=ScalingConfig(
             num_workers=(cluster.min_workers, cluster.max_workers) if elastic else cluster.max_workers,
             elastic_resize_monitor_interval_s=_RESIZE_SECONDS,
@@ -95,8 +85,7 @@ def _run_config(config: Config, name: str) -> RunConfig:
         name=name,
         storage_path=path,
         storage_filesystem=filesystem,
-        # Torch's threads would spin between operators, on the cores that the pipeline's stages need.
-        worker_runtime_env={"env_vars": {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "passive")}},
+        worker_runtime_env={"env_vars": thread_settings()},
         failure_config=FailureConfig(max_failures=-1),  # The mailbox counts restarts, since the last checkpoint.
         checkpoint_config=CheckpointConfig(num_to_keep=config.checkpoint.keep),
         logging_config=LoggingConfig("WARNING"),

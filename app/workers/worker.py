@@ -1,5 +1,6 @@
 """What each Ray Train worker runs, once for each attempt."""
 
+import dataclasses
 import time
 from concurrent.futures import wait
 from typing import Any
@@ -28,7 +29,8 @@ def run_worker(assignment: Assignment) -> None:
         meeting = Meeting(
             attempt, address, port, context.get_world_size(), cluster.shard_actors, cluster.timeout_seconds
         )
-    meeting = broadcast_from_rank_zero(meeting)
+    # As plain values, or the actor that passes them on would spend seconds importing torch.
+    meeting = Meeting(*broadcast_from_rank_zero(meeting and dataclasses.astuple(meeting)))
     shards = _Shards(assignment, meeting) if rank == 0 else None
     supervisor = Supervisor(
         assignment,

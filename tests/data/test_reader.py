@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from app.collectives import Channel
 from app.config import build_config
-from app.data.files import GroupReader, RowGroup
+from app.data.files import GroupReader
+from app.data.groups import RowGroup
 from app.data.order import Cut, windows
 from app.data.reader import Reader
 from app.errors import InputError
@@ -160,7 +161,7 @@ def test_a_bad_value_deep_in_a_file_names_the_file_row_and_column(tmp_path, colu
             "tables.t.features: .*a.parquet has no column 'idz'. Did you mean 'ids'.*: n, y, ids, nested",
         ),
         ("tables.t.features=[nested]", "column 'nested' of .*a.parquet has type list<.*list<"),
-        ("data.dense=[ids]", "data.dense: column 'ids' .* must hold numbers"),
+        ("data.dense=[ids]", "a.parquet, row 0, column 'ids': 'a' is not a number"),
         ("data.eval=/no/such/file", "data.eval: there are no files at /no/such/file"),
     ],
 )

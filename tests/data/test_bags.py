@@ -6,8 +6,8 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.data.columns import to_bags
-from app.data.ids import BadValueError
+from app.data.arrays import BadValueError
+from app.data.bags import to_bags
 from app.hashing import xxh64
 from tests.support.plain import id_of, signed
 

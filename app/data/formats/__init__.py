@@ -1,0 +1,1 @@
+"""File formats, each read from its start as a stream of records."""

@@ -1,0 +1,94 @@
+"""Tidies a text file's cells, so that each means what its value would in a typed file."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from app.data.arrays import BadValueError, bytes_and_offsets, flatten, nest, rows_of
+from app.data.columns import Column
+from app.data.numbers import MISSING
+from app.data.text_lists import split_lists
+
+Reject = Callable[[int, str], None]
+"""Takes a row's position among the cells, and what is wrong with it."""
+
+_SPELLINGS = pa.array(["", "true", "True", "TRUE", "false", "False", "FALSE"])
+_MEANINGS = pa.array([None, *"111000"], pa.string())
+_INTEGER = r"^-?(0|[1-9]\d*)$"
+
+
+def to_lists(cells: pa.Array, separator: str | None, reject: Reject) -> pa.Array:
+    """Every cell as a list, since any later row may hold one."""
+    while True:
+        try:
+            lengths, elements = flatten(split_lists(cells, separator))
+            return nest(lengths, elements.cast(pa.large_string()), cells)
+        except BadValueError as error:
+            reject(error.index, str(error))
+            cells = pc.if_else(np.arange(len(cells)) == error.index, None, cells)
+
+
+class Cells:
+    """One column of one delimited file. `decimal` is its decimal mark, or None if either may be."""
+
+    def __init__(self, column: Column, decimal: str | None, separator: str | None) -> None:
+        self.column, self._comma = column, decimal != "."
+        self._separator = None if self._comma and separator == "," and column.role == "numbers" else separator
+        self._only_integers, self._any_integer, self.has_gaps = True, False, False
+        self.marks: dict[str, tuple[int, str]] = {}
+        """For each decimal mark in the latest cells, the position and text of one that has it."""
+
+    @property
+    def integers(self) -> bool:
+        return self._only_integers and self._any_integer
+
+    def tidy(self, cells: pa.Array, reject: Reject) -> pa.Array:
+        if self.column.role == "raw":
+            cells = pc.if_else(pc.equal(cells, ""), None, cells)
+            self._watch(cells)
+            return cells
+        cells = pc.utf8_trim_whitespace(cells)
+        spelling = pc.index_in(cells, _SPELLINGS)
+        if spelling.null_count < len(cells):
+            cells = pc.if_else(spelling.is_valid(), _MEANINGS.take(spelling), cells)
+        lists = to_lists(cells, self._separator, reject)
+        lengths, elements = flatten(lists)
+        text = bytes_and_offsets(elements)[0].tobytes()
+        if self.column.role == "ids":
+            elements = self._as_ids(elements, text, lambda at, problem: reject(int(rows_of(lengths, at)), problem))
+        elif self._comma:
+            self.marks = {mark: found for mark in ".," if (found := self._example(cells, mark))}
+            elements = pc.replace_substring(elements, ",", ".") if b"," in text else elements
+        return nest(lengths, elements, lists)
+
+    def _example(self, cells: pa.Array, mark: str) -> tuple[int, str] | None:
+        pattern = rf"^[-+]?[\d.,]*{re.escape(mark)}\d"  # Not in brackets, where a comma parts the items.
+        at = pc.index(pc.match_substring_regex(cells, pattern), True).as_py()
+        listed = mark == self._separator
+        return None if at < 0 or listed else (at, cells[at].as_py())
+
+    def _as_ids(self, elements: pa.Array, text: bytes, reject: Reject) -> pa.Array:
+        """pandas writes a column of integers that has a gap as 42.0, and a spreadsheet rounds long ones."""
+        if b"+" in text:
+            rounded = pc.match_substring_regex(elements, r"^-?\d([.,]\d+)?[eE]\+\d+$")
+            for at in pc.indices_nonzero(rounded).to_pylist():
+                reject(at, f"the id {elements[at].as_py()!r} may have lost digits. Save the ids in full, as text")
+        if b".0" in text or (self._comma and b",0" in text):
+            elements = pc.replace_substring_regex(elements, rf"^(-?\d+)[.{',' * self._comma}]0+$", r"\1")
+        if text.isdigit():
+            self._any_integer = True
+        else:
+            self._watch(elements)
+        return elements
+
+    def _watch(self, elements: pa.Array) -> None:
+        """NA is a gap among integers, but among words it is Namibia. So only the whole file tells."""
+        if self._only_integers and len(distinct := pc.unique(elements).drop_null()):
+            gaps = pc.is_in(distinct, pa.array(MISSING, distinct.type))
+            integers = pc.match_substring_regex(distinct, _INTEGER)
+            self._only_integers = pc.all(pc.or_(gaps, integers)).as_py()
+            self._any_integer |= pc.any(integers).as_py()
+            self.has_gaps |= pc.any(gaps).as_py()

@@ -1,0 +1,163 @@
+"""CSV, TSV and their kin, as programs and spreadsheets save them."""
+
+import csv
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
+
+from app.config.schema import DataConfig
+from app.data.columns import Column, Names, loosely
+from app.data.discovery import reading
+from app.data.formats.cells import Cells
+from app.data.formats.source import Source
+from app.data.formats.streams import MAX_ROW_CHARACTERS, open_text, read_line, read_lines
+from app.data.records import Records, describe_fault
+from app.errors import InputError
+
+_DELIMITERS = ",\t;|\x01 "
+_HEAD_LINES = 50
+_NO_HEADER = " If it has no header, name its columns in data.columns."
+
+
+@dataclass(frozen=True)
+class Header:
+    delimiter: str
+    names: list[str]
+    lines: int
+    """That come before the first row."""
+
+
+class Delimited(Source):
+    """The header is the line, among the first, that has most of the `expected` names."""
+
+    kind = "text"
+
+    def __init__(self, path: str, data: DataConfig, expected: Sequence[str]) -> None:
+        super().__init__(path, data)
+        self._cells: list[Cells] = []
+        self._marks: dict[str, tuple[int, str, str]] = {}
+        with reading(path, self.kind), open_text(path) as stream:
+            head = [read_line(stream, path) for _ in range(_HEAD_LINES)]
+        splits = [
+            Header(delimiter, _split(line, delimiter), number + 1)
+            for number, line in enumerate(head)
+            if line.strip()
+            for delimiter in data.delimiter or _DELIMITERS
+        ]
+        self.header = self._find_header(splits, data.columns or expected) if splits else None
+
+    def _find_header(self, splits: list[Header], expected: Sequence[str]) -> Header:
+        wanted, given = set(map(loosely, expected)), self._data.columns
+
+        def fit(split: Header) -> tuple[int, bool, int]:
+            # A title's words may include a column's name, so spaces part the cells only if nothing else does.
+            matches = len(wanted.intersection(map(loosely, split.names)))
+            spaced = split.delimiter == " "
+            return matches if matches > 1 or not spaced else 0, not spaced, sum(map(bool, split.names))
+
+        best = max(splits, key=fit)
+        if not given or fit(best)[0] == len(wanted):
+            return best if fit(best)[0] else max((x for x in splits if x.lines == splits[0].lines), key=fit)
+        if not (fitting := [split for split in splits if len(split.names) == len(given)]):
+            raise InputError(
+                f"data.columns has {len(given)} names, but the lines of {self.path} have {len(best.names)} cells. "
+                "Name every column, or set data.delimiter."
+            )
+        return Header(fitting[0].delimiter, given, 0)
+
+    def names(self) -> list[str]:
+        return self.header.names if self.header else []
+
+    def integer_fields(self) -> dict[str, bool]:
+        return {cells.column.field: cells.has_gaps for cells in self._cells if cells.integers}
+
+    def read(self, columns: Sequence[Column]) -> Iterator[Records]:
+        if not (header := self.header):
+            return
+        names, hint = Names(self.path, header.names), "" if self._data.columns else _NO_HEADER
+        found = {column.field: (column, at) for column in columns if (at := names.require(column, hint)) is not None}
+        decimal = self._data.decimal or (None if header.delimiter == ";" else ".")
+        self._cells = [Cells(column, decimal, self._data.list_separator) for column, _ in found.values()]
+        with reading(self.path, self.kind), open_text(self.path) as stream:
+            for _ in range(header.lines):
+                read_line(stream, self.path)
+            first = 0
+            while text := self._whole_rows(stream, header, first):
+                table, rows, first = self._parse(text, header, first)
+                yield self._tidy(rows, {field: table[at].combine_chunks() for field, (_, at) in found.items()})
+
+    def _whole_rows(self, stream: TextIO, header: Header, first: int) -> str:
+        """A chunk that does not end inside quotes."""
+        text = read_lines(stream, self.path)
+        opening = rf'(?<![^{re.escape(header.delimiter)}\n])"'
+        quoted = re.compile(rf'{opening}(?:[^"]++|"")*+(?P<closed>")?')
+        searched = 0
+        while text.count('"') % 2 and (open_ := next((x for x in quoted.finditer(text, searched) if not x[1]), None)):
+            searched, lines, size = open_.start(), [""], len(open_[0])
+            while '"' not in lines[-1]:
+                lines.append(read_line(stream, self.path))
+                if not lines[-1] or (size := size + len(lines[-1])) > MAX_ROW_CHARACTERS:
+                    problem = "a quote opens near here and never closes. Close it, or get the file again if it was cut"
+                    raise InputError(describe_fault(self.path, first + text.count("\n", 0, searched), None, problem))
+            text += "".join(lines)
+        return text
+
+    def _parse(self, text: str, header: Header, first: int) -> tuple[pa.Table, np.ndarray, int]:
+        """The cells, each row's number, and the next chunk's first. A row of empty cells is no row."""
+        invalid: list[Any] = []
+        content, names = text.encode(), list(map(str, range(len(header.names))))
+        table = arrow_csv.read_csv(
+            pa.BufferReader(content),
+            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(content) + 2),
+            arrow_csv.ParseOptions(
+                header.delimiter, newlines_in_values=True, invalid_row_handler=lambda row: invalid.append(row) or "skip"
+            ),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+        parsed, counted = np.ones((2, len(table) + len(invalid)), bool)
+        for row in invalid:
+            parsed[row.number - 1], counted[row.number - 1] = False, bool(row.text.strip(f" \t\x1a{header.delimiter}"))
+        filled = np.zeros(len(table), bool)
+        for column in table.columns:
+            if (filled := filled | (pc.binary_length(column).to_numpy() > 0)).all():
+                break
+        counted[parsed] = filled
+        numbers = first + np.cumsum(counted) - 1
+        for row in (row for row in invalid if counted[row.number - 1]):
+            problem = f"it has {row.actual_columns} cells, not {row.expected_columns}: {row.text!r:.80}"
+            self._reject(numbers[row.number - 1], None, f"{problem}. Quote any cell that holds the delimiter")
+        return table if filled.all() else table.filter(filled), numbers[parsed & counted], first + int(counted.sum())
+
+    def _tidy(self, rows: np.ndarray, raw: dict[str, pa.Array]) -> Records:
+        good, arrays = np.ones(len(rows), bool), {}
+
+        def reject(name: str, at: int, problem: str) -> None:
+            if good[at]:
+                good[at] = False
+                self._reject(rows[at], name, problem)
+
+        for cells in self._cells:
+            column = cells.column
+            arrays[column.field] = cells.tidy(raw[column.field], functools.partial(reject, column.name))
+            for mark, (at, example) in cells.marks.items():
+                self._marks.setdefault(mark, (rows[at], column.name, example))
+        if "." in self._marks and ("," in self._marks or self._data.decimal):
+            row, name, example = self._marks["."]
+            problem = f"{example!r:.40} has a point, but the file's decimal mark is a comma, so the point is ambiguous"
+            remedy = "Save numbers with one decimal mark and no thousands separators"
+            raise InputError(describe_fault(self.path, row, name, f"{problem}. {remedy}"))
+        return Records(self.path, rows, arrays).filter(good)
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    with suppress(csv.Error):
+        return [cell.strip() for cell in next(csv.reader([line.rstrip("\n")], delimiter=delimiter))]
+    return line.rstrip("\n").split(delimiter)

@@ -1,0 +1,43 @@
+"""Tells a file's format from its first bytes, since Spark's and Criteo's files have no telling names."""
+
+import re
+from collections.abc import Sequence
+
+from app.config.schema import DataConfig
+from app.data.discovery import reading
+from app.data.formats.delimited import Delimited
+from app.data.formats.json_lines import JsonLines
+from app.data.formats.source import Source
+from app.data.formats.streams import open_text
+from app.data.formats.typed import ArrowFile, ArrowStream, Orc, Parquet
+from app.errors import InputError
+from app.filesystems import open_file
+from app.uris import last_part
+
+_TYPED = (
+    (rb"PAR1[\0-\x1f]", (".parquet", ".pq"), Parquet),
+    (rb"ARROW1\0", (), ArrowFile),
+    (rb"\xff\xff\xff\xff", (".arrow", ".arrows", ".feather", ".ipc"), ArrowStream),
+    (rb"(?s)ORC.{0,60}[\0-\x08]", (".orc",), Orc),
+)
+
+
+def open_source(path: str, data: DataConfig, expected: Sequence[str]) -> Source:
+    """`expected` are names that help to find a header."""
+    with reading(path), open_file(path) as file:
+        magic = file.read(64)
+    by_content = [kind for pattern, _, kind in _TYPED if re.match(pattern, magic)]
+    by_name = [kind for _, endings, kind in _TYPED if last_part(path).lower().endswith(endings)]
+    for kind in by_content + by_name:
+        return kind(path, data)
+    if magic.startswith(b"PK\x03\x04"):
+        raise InputError(f"{path} is a zip archive or a workbook. Unpack it, or save it as CSV.")
+    with reading(path, "text"), open_text(path) as stream:
+        head = stream.read(4096).lstrip()
+    if "\0" in head:
+        raise InputError(
+            f"{path} is not Parquet, Arrow IPC, ORC, CSV, TSV or JSON Lines. Convert it, or leave it out with a glob."
+        )
+    if re.match(r"\[\s*\{", head):
+        raise InputError(f"{path} is one JSON array. Save it as JSON Lines, with an object on each line.")
+    return JsonLines(path, data) if head.startswith("{") else Delimited(path, data, expected)

@@ -1,0 +1,47 @@
+"""What the readers of all formats have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+from app.config.schema import DataConfig
+from app.data.columns import Column
+from app.data.records import Records, describe_fault
+from app.errors import InputError
+
+
+def too_many_bad_rows(fault: str, count: int, most: int) -> InputError:
+    if not most:
+        return InputError(fault)
+    return InputError(f"{fault} That makes {count:,} bad rows, and data.max_bad_rows is {most:,}.")
+
+
+class Source(ABC):
+    """One pass over one file. Its attributes are complete once that has ended."""
+
+    kind: str
+
+    def __init__(self, path: str, data: DataConfig) -> None:
+        self.path, self._data = path, data
+        self.bad_rows, self.last_fault = 0, ""
+        """Rows that could not be split into cells, and were left out."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """All of its columns."""
+
+    @abstractmethod
+    def read(self, columns: Sequence[Column]) -> Iterator[Records]:
+        """A column that is optional or in the path may be left out."""
+
+    def integer_fields(self) -> dict[str, bool]:
+        """The text columns that hold only integers, each with whether words such as NA mark its gaps."""
+        return {}
+
+    def absent_fields(self) -> list[str]:
+        """The columns that were read as nulls, since no row has them."""
+        return []
+
+    def _reject(self, row: int, column: str | None, problem: str) -> None:
+        self.bad_rows, self.last_fault = self.bad_rows + 1, describe_fault(self.path, row, column, problem)
+        if self.bad_rows > self._data.max_bad_rows:
+            raise too_many_bad_rows(self.last_fault, self.bad_rows, self._data.max_bad_rows)

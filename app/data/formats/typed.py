@@ -1,0 +1,114 @@
+"""Formats whose columns have types: Parquet, Arrow IPC and ORC."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import orc
+
+from app.data.arrays import is_list, map_elements, plain
+from app.data.columns import Column, find_routes, follow, leaves
+from app.data.discovery import reading
+from app.data.formats.source import Source
+from app.data.formats.streams import open_bytes
+from app.data.records import Records
+from app.filesystems import open_file
+from app.uris import is_uri
+
+_ROWS = 8192
+_LOCAL_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 2**16, 2**22  # For each column. A remote read is a round trip.
+
+
+def open_parquet(file: pa.NativeFile, path: str, footer: pq.FileMetaData | None = None) -> pq.ParquetFile:
+    """Reads a page at a time, so that a huge row group costs no more memory than a small one."""
+    size = _REMOTE_BUFFER_BYTES if is_uri(path) else _LOCAL_BUFFER_BYTES
+    return pq.ParquetFile(file, metadata=footer, buffer_size=size, pre_buffer=False, page_checksum_verification=True)
+
+
+class TypedSource(Source):
+    @abstractmethod
+    def schema(self) -> pa.Schema: ...
+
+    @abstractmethod
+    def _batches(self, names: list[str]) -> Iterator[pa.RecordBatch]: ...
+
+    def names(self) -> list[str]:
+        with reading(self.path, self.kind):
+            found = list(leaves(self.schema()))
+        parents = {route[:-1] for route, _ in found}
+        return [".".join(route) for route, _ in found if route not in parents]
+
+    def read(self, columns: Sequence[Column]) -> Iterator[Records]:
+        with reading(self.path, self.kind):
+            routes, at = find_routes(self.path, schema := self.schema(), columns), 0
+            for whole in self._batches(list(dict.fromkeys(route[0] for route in routes.values())) or schema.names[:1]):
+                for batch in (whole.slice(start, _ROWS) for start in range(0, whole.num_rows, _ROWS)):
+                    arrays = {field: _storable(follow(batch, route)) for field, route in routes.items()}
+                    yield Records(self.path, np.arange(at, at := at + batch.num_rows), arrays)
+
+
+def _storable(array: pa.Array) -> pa.Array:
+    """In a type that Parquet takes, nulls and all."""
+    return map_elements(array, plain) if is_list((array := plain(array)).type) else array
+
+
+class Parquet(TypedSource):
+    kind = "Parquet"
+
+    def schema(self) -> pa.Schema:
+        with open_file(self.path) as file:
+            return pq.read_schema(file)
+
+    def _batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
+        with open_file(self.path) as file:
+            yield from open_parquet(file, self.path).iter_batches(_ROWS, columns=names, use_threads=False)
+
+
+class Orc(TypedSource):
+    kind = "ORC"
+
+    def schema(self) -> pa.Schema:
+        with open_file(self.path) as file:
+            return orc.ORCFile(file).schema
+
+    def _batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
+        with open_file(self.path) as file:
+            stripes = orc.ORCFile(file)
+            # It would take a dot in a name for a struct's field.
+            chosen = None if any("." in name for name in names) else names
+            for stripe in range(stripes.nstripes):
+                yield stripes.read_stripe(stripe, chosen)
+
+
+class ArrowFile(TypedSource):
+    kind = "Arrow IPC"
+
+    def schema(self) -> pa.Schema:
+        with open_file(self.path) as file:
+            return pa.ipc.open_file(file).schema
+
+    def _batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
+        fields = sorted(map(self.schema().get_field_index, names))
+        with open_file(self.path) as file:
+            reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False))
+            yield from map(_checked, map(reader.get_batch, range(reader.num_record_batches)))
+
+
+class ArrowStream(TypedSource):
+    kind = "an Arrow IPC stream"
+
+    def schema(self) -> pa.Schema:
+        with open_bytes(self.path) as stream:
+            return pa.ipc.open_stream(stream).schema
+
+    def _batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
+        with open_bytes(self.path) as stream:
+            yield from map(_checked, pa.ipc.open_stream(stream))
+
+
+def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Arrow takes an IPC file's offsets on trust."""
+    batch.validate(full=True)
+    return batch

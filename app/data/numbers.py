@@ -1,0 +1,111 @@
+"""One Arrow column as numbers, vectors or labels. A `BadValueError` gives the row at fault."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from app.data.arrays import BadValueError, by_row, flatten, is_text, is_time, nulls_of
+
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "\\N")
+"""How text spells a missing number."""
+_WORDS: dict[str, float | None] = {
+    **dict.fromkeys(("true", "t", "yes", "y"), 1.0),
+    **dict.fromkeys(("false", "f", "no", "n"), 0.0),
+    **dict.fromkeys(word.lower() for word in MISSING),
+}
+_DAY_SECONDS = 86_400
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+def as_numbers(array: pa.Array) -> pa.Array:
+    """A flat array in a type that casts to floats. A date or time is its days since 1970."""
+    if pa.types.is_date(array.type):
+        array = array.cast(pa.timestamp("ms"))
+    if is_time(array.type):
+        ticks = array.cast(pa.int64()).cast(pa.float64(), safe=False)
+        return pc.divide(ticks, float(_DAY_SECONDS * _PER_SECOND[array.type.unit]))
+    if pa.types.is_decimal(array.type):
+        array = array.cast(pa.string())  # A direct cast is not correctly rounded.
+    if not is_text(array.type):
+        return array
+    text = array.cast(pa.large_binary())
+    with suppress(pa.ArrowInvalid):
+        numbers = text.cast(pa.float64())
+        return pc.if_else(pc.is_nan(numbers), None, numbers)
+    coded, parsed = text.dictionary_encode(), list[float | None]()
+    for value in coded.dictionary.to_pylist():
+        try:
+            parsed.append(_parse(word := value.decode(errors="replace").strip()))
+        except ValueError:
+            hint = ", or set data.decimal if the comma is a decimal mark" if "," in word else ""
+            at = pc.index(coded.indices, len(parsed)).as_py()
+            raise BadValueError(at, f"{word!r:.80} is not a number. Replace it or drop the row{hint}") from None
+    return pa.array(parsed, pa.float64()).take(coded.indices)
+
+
+def _parse(word: str) -> float | None:
+    if word.lower() in _WORDS:
+        return _WORDS[word.lower()]
+    with suppress(ValueError):
+        return float(word.replace("_", "?"))  # Python would read 1_2 as 12.
+    moment = datetime.fromisoformat(word)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / _DAY_SECONDS
+
+
+def to_floats(array: pa.Array, nullable: bool = False) -> np.ndarray:
+    """A flat array as finite float32 numbers. A null is NaN, if it is allowed."""
+    numbers = as_numbers(array)
+    floats = numbers.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
+    wrong = ~np.isfinite(floats)
+    if nullable and numbers.null_count:
+        wrong &= ~nulls_of(numbers)
+    if wrong.any():
+        value = numbers[at := int(wrong.argmax())].as_py()
+        shown = "null" if value is None else value
+        raise BadValueError(at, f"{shown} is not a finite float32 number. Replace it or drop the row")
+    return floats
+
+
+def to_vectors(array: pa.Array, width: int) -> np.ndarray:
+    """float32 [rows, width], with NaN for a null. An empty list is null."""
+    lengths, elements = flatten(array)
+    with by_row(lengths):
+        floats = to_floats(elements, nullable=True)
+    if (whole := lengths == width).all():
+        return floats.reshape(-1, width)
+    of_whole = np.repeat(whole, lengths)
+    if (wrong := ~of_whole & ~np.isnan(floats)).any():
+        at = int(np.repeat(np.arange(len(lengths)), lengths)[wrong.argmax()])
+        raise BadValueError(at, f"it has {lengths[at]} numbers, not {width}. Give every row as many")
+    vectors = np.full((len(lengths), width), np.nan, np.float32)
+    vectors[whole] = floats[of_whole].reshape(-1, width)
+    return vectors
+
+
+def to_labels(array: pa.Array, threshold: float | None = None, negative: int = 0) -> np.ndarray:
+    """Without a threshold, a label is 1 or `negative`."""
+    numbers = to_vectors(array, 1)[:, 0]
+    if (missing := np.isnan(numbers)).any():
+        raise BadValueError(int(missing.argmax()), "the label is null. Give it a value, or drop the row")
+    if threshold is not None:
+        return (numbers >= np.float32(threshold)).astype(np.float32)
+    if (wrong := (numbers != 1) & (numbers != negative)).any():
+        at = int(wrong.argmax())
+        problem = f"the label is {numbers[at]:g}. Make it {negative} or 1, drop the row, or set data.label_threshold"
+        raise BadValueError(at, problem)
+    return (numbers == 1).astype(np.float32)
+
+
+def to_sample_weights(array: pa.Array) -> np.ndarray:
+    weights = to_vectors(array, 1)
+    if (wrong := ~(weights[:, 0] >= 0)).any():
+        shown = "null" if np.isnan(value := weights[wrong.argmax(), 0]) else f"{value:g}"
+        raise BadValueError(int(wrong.argmax()), f"the sample's weight is {shown}. Make it 0 or more")
+    return weights
+
+
+def log1p(numbers: np.ndarray) -> np.ndarray:
+    return np.sign(numbers) * np.log1p(np.abs(numbers), dtype=np.float64)

@@ -1,0 +1,62 @@
+"""Rows of a file in Arrow's form, which remember where they came from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from app.data.arrays import BadValueError, plain
+from app.data.columns import Column
+from app.errors import InputError
+
+
+class BadRowError(InputError):
+    index: int
+    """Among the records that it was found in."""
+
+
+def describe_fault(path: str, row: int, column: str | None, problem: str) -> str:
+    """Rows count from 0, as in Arrow and pandas."""
+    return f"{path}, row {row}" + ("" if column is None else f", column {column!r}") + f": {problem}."
+
+
+@dataclass(frozen=True)
+class Records:
+    path: str
+    rows: np.ndarray
+    """Each one's number in the file."""
+    arrays: dict[str, pa.Array]
+    """By `Column.field`."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __contains__(self, column: Column) -> bool:
+        return column.field in self.arrays
+
+    def __getitem__(self, column: Column) -> pa.Array:
+        return self.arrays[column.field]
+
+    def slice(self, start: int, stop: int | None = None) -> "Records":
+        if start == 0 and (stop is None or stop >= len(self)):
+            return self
+        if start >= len(self):
+            return Records(self.path, self.rows[:0], {})
+        return Records(self.path, self.rows[start:stop], {name: x[start:stop] for name, x in self.arrays.items()})
+
+    def filter(self, kept: np.ndarray) -> "Records":
+        if kept.all():
+            return self
+        return Records(self.path, self.rows[kept], {name: plain(x).filter(kept) for name, x in self.arrays.items()})
+
+    @contextmanager
+    def blaming(self, column: Column) -> Iterator[None]:
+        """Gives a bad value its place."""
+        try:
+            yield
+        except BadValueError as error:
+            fault = BadRowError(describe_fault(self.path, self.rows[error.index], column.name, str(error)))
+            fault.index = error.index
+            raise fault from None

@@ -1,0 +1,66 @@
+"""Leaves rows out of row groups: those that are bad, or on the other side of a held-out fraction."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from app.data.decode import Decoder
+from app.data.files import Files, GroupReader
+from app.data.formats.source import too_many_bad_rows
+from app.data.groups import Holdout, RowGroup
+from app.data.records import BadRowError, Records
+from app.hashing import derive_seed
+
+_COUNTED_ROWS = 2**20
+
+
+class BadRows:
+    """Counts them over all of a run's files, and refuses one more than `most`."""
+
+    def __init__(self, most: int) -> None:
+        self.count, self.example, self._most = 0, "", most
+
+    def drop(self, files: Files, decoder: Decoder) -> list[RowGroup]:
+        """Reads every row, if any may be skipped, since the steps depend on how many are left."""
+        for copy in files.copies.values():
+            self._add(copy.last_fault, copy.bad_rows)
+        if not self._most:
+            return files.groups
+        reader, groups = GroupReader(decoder.columns), []
+        for group in files.groups:
+            bad, at = list[int](), 0
+            for records in reader.pieces(group):
+                bad += sorted(at + position for position in self._find(records, decoder))
+                at += len(records)
+            groups.append(replace(group, rows=group.rows - len(bad), left_out=len(bad), bad=tuple(bad)))
+        return [group for group in groups if group.rows]
+
+    def _find(self, records: Records, decoder: Decoder) -> Iterator[int]:
+        unchecked = [(0, len(records))]
+        while unchecked:
+            start, stop = unchecked.pop()
+            try:
+                decoder.decode(records.slice(start, stop))
+            except BadRowError as error:
+                self._add(str(error), 1)
+                yield (at := start + error.index)
+                unchecked += [(first, last) for first, last in ((at + 1, stop), (start, at)) if first < last]
+
+    def _add(self, fault: str, rows: int) -> None:
+        self.count, self.example = self.count + rows, self.example or fault
+        if self.count > self._most:
+            raise too_many_bad_rows(fault, self.count, self._most)
+
+
+def hold_out(groups: Sequence[RowGroup], fraction: float, seed: int) -> tuple[list[RowGroup], list[RowGroup]]:
+    """The rows to train on, and those to evaluate."""
+    train, evaluation, first = list[RowGroup](), list[RowGroup](), 0
+    for group in groups:
+        side, stored = Holdout(derive_seed(seed, "holdout"), fraction, first, held=True), group.stored_rows
+        held = replace(group, holdout=side)
+        starts = range(0, stored, _COUNTED_ROWS)
+        rows = sum(int(held.reads(start, min(start + _COUNTED_ROWS, stored)).sum()) for start in starts)
+        evaluation.append(replace(held, rows=rows, left_out=stored - rows))
+        rest = group.rows - rows
+        train.append(replace(group, holdout=replace(side, held=False), rows=rest, left_out=stored - rest))
+        first += group.rows
+    return [group for group in train if group.rows], [group for group in evaluation if group.rows]
