@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -47,6 +48,26 @@ def demo(overrides: Overrides = None) -> None:
     # A folder that holds a finished run would be resumed, with nothing left to train.
     folders = (Path("runs", f"demo-{number}" if number > 1 else "demo") for number in itertools.count(1))
     train(demo_config(), [f"run.dir={next(folder for folder in folders if not folder.exists())}", *(overrides or [])])
+
+
+@cli.command()
+def init(
+    data: Annotated[str, typer.Argument(help="A file, folder or glob.")],
+    label: Annotated[list[str], typer.Option(help="The column to predict. Repeat it for several.")],
+    output: Annotated[Path | None, typer.Option(help="Where the config goes. Default: standard output.")] = None,
+    evaluation: Annotated[list[str] | None, typer.Option("--eval", help="Default: a share of DATA.")] = None,
+    columns: Annotated[str, typer.Option(help="Names for text that has no header, with commas between.")] = "",
+    threshold: Annotated[float | None, typer.Option(help="The label is positive from this value up.")] = None,
+) -> None:
+    """Write a commented config that trains as it is, from a sample of the data."""
+    from app.proposal.writing import propose_config, save_config
+
+    text = propose_config(data, label, evaluation or [], [x.strip() for x in columns.split(",") if columns], threshold)
+    if output is None:
+        print(text, end="")
+    else:
+        save_config(text, output)
+        logging.getLogger(__name__).info("Wrote %s. Next: embank train %s", output, shlex.quote(str(output)))
 
 
 @cli.command()

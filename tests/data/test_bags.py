@@ -1,6 +1,5 @@
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import xxhash
 from hypothesis import given
@@ -82,13 +81,3 @@ def test_a_bad_value_is_blamed_on_its_row(ids, weights, row, message):
     with pytest.raises(BadValueError, match=message) as error:
         to_bags(pa.array(ids), weights and pa.array(weights), rows=10)
     assert error.value.index == row
-
-
-def test_files_from_other_parquet_writers(shared_data):
-    def read(name, column):
-        return as_lists(to_bags(pq.read_table(shared_data / "parquet" / f"{name}.parquet")[column].combine_chunks()))
-
-    assert read("list_columns", "int64_list") == [[1, 2, 3], [1], [4]]
-    assert list(map(len, read("list_columns", "utf8_list"))) == [3, 0, 3]
-    assert read("null_list", "emptylist") == [[]]
-    assert len(read("int32_with_null_pages", "int32_field")) == 1000

@@ -1,0 +1,1 @@
+"""`embank init`: proposes a config from a sample of the data."""

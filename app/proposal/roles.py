@@ -1,0 +1,88 @@
+"""Decides what a column is good for."""
+
+import re
+
+import numpy as np
+
+from app.proposal.values import Values
+
+ID_WORDS = set(
+    """id uid uuid key code zip sku hash token category cat type kind class genre tag year month day weekday hour
+    user item product movie ad site app device campaign country city region history hist seq""".split()
+)
+WEIGHT_WORDS = {"weight", "rating", "dwell", "time", "count", "score", "duration", "second", "quantity", "value"}
+_AMOUNT_WORDS = WEIGHT_WORDS | {"n", "num", "cnt", "age", "price", "amount", "total", "sum", "mean", "length", "before"}
+_TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "created", "updated", "at", "epoch"}
+_FEW, _ENOUGH_ROWS = 20, 50
+
+
+def reason_to_leave_out(values: Values, labels: dict[str, np.ndarray]) -> str | None:
+    numbers, rows = values.numbers, len(values.lengths)
+    if values.fault:
+        return values.fault.partition(".")[0]
+    if not values.counts:
+        return "it is empty in the sample"
+    if len(values.counts) == 1 and values.total == rows:
+        return "it is a constant in the sample"
+    if np.abs(numbers).max(initial=0) > np.finfo(np.float32).max:
+        return "it has infinite numbers"
+    if values.is_list:
+        return None
+    if rows >= _ENOUGH_ROWS:
+        for name, label in labels.items():
+            if _gives_away(values, label):
+                return f"it gives the label {name!r} away, like a copy of it"
+    # It may start again in each file. An id that merely cycles is told by its name.
+    counts_up = len(numbers) == rows > _FEW and np.mean(np.diff(numbers) == 1) > 0.95
+    if counts_up and (len(values.counts) == rows or not values.words & ID_WORDS):
+        return "it is a row number"
+    if values.is_time or (values.words & _TIME_WORDS and len(numbers) and numbers.min() > 10**8):
+        return "it is a time, and later data has later times"
+    if len(values.counts) == values.total >= _ENOUGH_ROWS and not is_amount(values):
+        return "no value occurs twice in the sample, so a row for each would learn nothing"
+    if values.share_matching(r"\S+( \S+){7}") > 0.5 and len(values.counts) > values.total / 2:
+        return "it is free text"
+    return None
+
+
+def _gives_away(values: Values, label: np.ndarray) -> bool:
+    """Whether a few values, or one threshold, tell the label with a hundredth of a guess's errors."""
+    positives = int(label.sum())
+    allowed = min(positives, len(label) - positives) / 100
+    if allowed < 0.05:
+        return False
+    for codes in (values.codes > 0, *([values.codes] if len(values.counts) <= min(_FEW, len(label) / 10) else [])):
+        ones, total = np.bincount(codes, label), np.bincount(codes)
+        if np.minimum(ones, total - ones).sum() <= allowed:
+            return True
+    if len(values.numbers) < len(label):
+        return False
+    _, codes = np.unique(values.numbers, return_inverse=True)
+    ones_below, all_below = np.cumsum(np.bincount(codes, label)), np.cumsum(np.bincount(codes))
+    errors = ones_below + (len(label) - positives) - (all_below - ones_below)
+    return bool(np.minimum(errors, len(label) - errors).min() <= allowed)
+
+
+def is_amount(values: Values) -> bool:
+    """Numbers whose size means something, unlike ids'. Whole numbers go by their name, and else by their shape."""
+    if not len(numbers := values.numbers):
+        return False
+    words = values.words
+    if not values.is_whole:
+        return True
+    if words & {"id", "uid", "key", "code"} or re.fullmatch(r"C\d+", values.name) or np.abs(numbers).max() > 2**53:
+        return False
+    if words & _AMOUNT_WORDS or re.fullmatch(r"[Ii](nt)?_?\d+", values.name):
+        return True
+    if words & ID_WORDS or values.is_list or len(values.counts) <= _FEW:
+        return False
+    # A count is mostly small, with a long tail.
+    return bool(-10 <= numbers.min() <= 1 and numbers.mean() > 1.25 * np.median(numbers))
+
+
+def transforms_for(values: Values) -> list[str]:
+    numbers = values.numbers
+    centred, spread = numbers - numbers.mean(), numbers.std()
+    if np.abs(numbers).max() > 10 and (np.mean(centred**3) > spread**3 or np.mean(centred**4) > 10 * spread**4):
+        return ["log1p", "standardise"]
+    return [] if 0.3 < spread < 2 and abs(numbers.mean()) < 1 else ["standardise"]

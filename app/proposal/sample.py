@@ -1,0 +1,112 @@
+"""Takes rows from all over the data, with every value as text, so that all formats get the same proposal."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from app.config.schema import DataConfig
+from app.data.arrays import is_list, is_readable, is_text, is_time, map_elements
+from app.data.columns import Column, Names, partition, partitions
+from app.data.formats.delimited import Delimited
+from app.data.formats.detect import open_source
+from app.data.formats.source import Source
+from app.data.ids import spelled
+from app.data.records import Records
+from app.errors import InputError
+
+_FILES, _SCANNED_BYTES, _KEPT_BYTES, _KEPT_ROWS = 16, 2**29, 2**26, 2**17
+_CRITEO = [*(f"I{k}" for k in range(1, 14)), *(f"C{k}" for k in range(1, 27))]
+
+
+@dataclass(frozen=True)
+class Sample:
+    data: DataConfig
+    """With the label as the files spell it, and names for the columns of text that has no header."""
+    columns: dict[str, list[pa.Array]]
+    """Pieces of text, or of lists of text."""
+    unreadable: dict[str, str]
+    """The columns that no config could use, each with the reason."""
+    rows_at_least: int
+    delimiter: str | None
+
+
+def take_sample(data: DataConfig, paths: Sequence[str]) -> Sample:
+    chosen = [paths[i] for i in np.unique(np.linspace(0, len(paths) - 1, _FILES).astype(int))]
+    first = next((x for path in chosen if (x := open_source(path, data, data.labels)).names()), None)
+    if first is None:
+        raise InputError(f"{paths[0]} has no rows. Give files with data.")
+    if isinstance(first, Delimited) and not data.columns and (given := _names_for_headerless(first, data.labels[0])):
+        first = open_source(first.path, data := replace(data, columns=given), data.labels)
+    names = [*first.names(), *(key for key in partitions(first.path) if key not in first.names())]
+    known, hint = Names(first.path, names), " If it has no header, give --columns." * isinstance(first, Delimited)
+    places = [known.require(Column(label, "--label", "raw"), hint) for label in data.labels]
+    data = replace(data, label=[names[at] for at in places if at is not None])
+    unreadable = {name: "several columns have this name" for name, count in Counter(names).items() if count > 1}
+    unreadable |= {name: "it has no name, like the row numbers that pandas writes" for name in names if not name}
+    wanted = [Column(name, "DATA", "raw", optional=True) for name in names if name not in unreadable]
+    columns, scanned = {column.name: list[pa.Array]() for column in wanted}, list[int]()
+    for path in chosen:
+        for records in _thinned(open_source(path, data, data.labels), wanted, len(chosen), scanned):
+            for column in wanted:
+                value = partition(path, column)
+                array = records[column] if column in records else pa.nulls(len(records), pa.string())
+                if value is not None and array.null_count == len(array):
+                    array = pa.repeat(value, len(records))
+                if is_readable(array.type):
+                    columns[column.name].append(map_elements(array, _text) if is_list(array.type) else _text(array))
+                else:
+                    unreadable[column.name] = f"its type, {str(array.type)!r:.80}, is not ids or numbers"
+    if not sum(scanned):
+        raise InputError(f"{paths[0]} has no rows. Give files with data.")
+    readable = {name: pieces for name, pieces in columns.items() if name not in unreadable}
+    delimiter = first.header.delimiter if isinstance(first, Delimited) and first.header else None
+    return Sample(data, readable, unreadable, sum(scanned) * len(paths) // len(chosen), delimiter)
+
+
+def _names_for_headerless(source: Delimited, label: str) -> list[str]:
+    """Columns are c0, c1 and so on. Any other label is the first column, as in Criteo's logs."""
+    cells = source.names()
+    if Names(source.path, cells).alike(Column(label, "--label", "raw")) or len(cells) < 2:
+        return []
+    names = [f"c{k}" for k in range(len(cells))]
+    if label in names and any(re.fullmatch(r"-?[\d.]+", cell) for cell in cells):
+        return names
+    if cells[0].lower() in ("0", "1", "-1", "true", "false"):
+        return [label, *(_CRITEO if len(cells) == len(_CRITEO) + 1 else names[1:])]
+    return []
+
+
+def _thinned(source: Source, columns: Sequence[Column], files: int, scanned: list[int]) -> Iterator[Records]:
+    """The same share of each chunk, as one stretch of rows."""
+    kept, share, rows, size = list[Records](), 1.0, 0, 0
+    for records in source.read(columns):
+        rows, size = rows + len(records), size + sum(array.nbytes for array in records.arrays.values())
+        kept.append(_first(records, share))
+        while share * max(rows / _KEPT_ROWS, size / _KEPT_BYTES) * files > 1:
+            kept, share = [_first(records, 0.5) for records in kept], share / 2
+        if size * files > _SCANNED_BYTES:
+            break
+    scanned.append(rows)
+    return filter(None, kept)
+
+
+def _first(records: Records, share: float) -> Records:
+    """A copy, so that the rest can be freed."""
+    return records.filter(np.arange(len(records)) < share * len(records))
+
+
+def _text(array: pa.Array) -> pa.Array:
+    if is_time(array.type):
+        array = spelled(array)
+    elif pa.types.is_floating(array.type):
+        array = array.cast(pa.float64())
+        whole = pc.and_(pc.equal(pc.floor(array), array), pc.less_equal(pc.abs(array), 2.0**53))
+        array = pc.if_else(whole, array.cast(pa.int64(), safe=False).cast(pa.string()), array.cast(pa.string()))
+    elif is_text(array.type) and array.type not in (pa.string(), pa.large_string()):
+        array = pa.array([value and value.decode("latin-1") for value in array.to_pylist()], pa.string())
+    return array.cast(pa.large_string())

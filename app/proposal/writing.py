@@ -1,0 +1,84 @@
+"""Writes a proposal as commented YAML."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from app.config import build_config
+from app.config.convert import to_location
+from app.config.fields import Location
+from app.config.schema import DataConfig
+from app.config.yaml_text import parse_yaml
+from app.data.discovery import list_files
+from app.errors import InputError
+from app.proposal.propose import Proposal, propose
+from app.proposal.sample import take_sample
+from app.uris import is_uri
+
+_TRAIN, _EVAL = ("train",), ("eval", "valid", "validation", "val", "dev", "test")
+_UNFOLDED = {("data",), ("data", "transforms"), ("tables",), ("model",), ("train",)}
+
+
+def propose_config(
+    location: str, labels: Sequence[str], evaluation: Sequence[str], columns: Sequence[str], threshold: float | None
+) -> str:
+    train = _children(location, _TRAIN) if _children(location, _EVAL) else []
+    evaluation = evaluation or (_children(location, _EVAL) if train else [])
+    locations = [Location(to_location(text)) for text in train or [location]]
+    data = DataConfig(train=locations, label=list(labels), columns=list(columns), max_bad_rows=0)
+    proposal = propose(take_sample(data, list_files("DATA", locations)), train or [location], evaluation, threshold)
+    text = "\n".join(_lines(proposal)) + "\n"
+    build_config(parse_yaml(text, "The proposed config"))
+    return text
+
+
+def save_config(text: str, path: Path) -> None:
+    try:
+        if path.exists() and path.read_bytes() not in (b"", text.encode()):
+            raise InputError(f"{path} exists, and may hold your changes. Delete it, or give another --output.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text.encode())
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Give another --output.") from None
+
+
+def _children(location: str, names: Sequence[str]) -> list[str]:
+    """What a folder holds under the first of these names that it has, whatever the ending."""
+    entries = [] if is_uri(location) or not Path(location).is_dir() else sorted(Path(location).iterdir())
+    matches = ([str(entry) for entry in entries if entry.name.lower().split(".")[0] == name] for name in names)
+    return next(filter(None, matches), [])
+
+
+def _lines(proposal: Proposal) -> Iterator[str]:
+    yield f"# Proposed by `embank init` from {proposal.sampled:,} sampled rows. It trains as it is."
+    yield from _section(proposal, proposal.tree, ())
+    if proposal.left_out:
+        yield "# Left out:"
+        yield from (f"#   {name!r}: {reason}." for name, reason in proposal.left_out.items())
+
+
+def _section(proposal: Proposal, tree: dict[str, Any], above: tuple[str, ...]) -> Iterator[str]:
+    for name, value in tree.items():
+        key, start = (*above, name), f"{'  ' * len(above)}{_flow(name)}:"
+        if key in _UNFOLDED:
+            yield start
+            yield from _section(proposal, value, key)
+        else:
+            yield f"{start} {_flow(value)}" + (f"  # {proposal.notes[key]}" if key in proposal.notes else "")
+
+
+def _flow(value: Any) -> str:
+    """Text that is not a plain word is quoted, so that no name can be taken for anything else."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_flow(key)}: {_flow(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_flow, value))}]"
+    if not isinstance(value, str):
+        return repr(value)
+    word = value.isascii() and value.translate(dict.fromkeys(b"./-", "_")).isidentifier() and value[0] not in ".-"
+    if word and yaml.safe_load(value) == value:
+        return value
+    return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=math.inf).rstrip("\n")

@@ -1,0 +1,124 @@
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from app.config.yaml_text import parse_yaml
+from app.errors import InputError
+from app.proposal.writing import propose_config, save_config
+from tests.support.formats import as_csv, save
+from tests.support.ranks import train
+from tests.support.servers import embank
+
+ROWS = 2000
+
+
+def propose(path, label, columns=(), threshold=None):
+    text = propose_config(str(path), [label], [], columns, threshold)
+    return parse_yaml(text, "proposal"), text
+
+
+def shop():
+    rng = np.random.default_rng(0)
+    clicked, history = rng.integers(2, size=ROWS), [(rng.zipf(1.3, n) % 500).tolist() for n in rng.integers(5, size=ROWS)]
+    return pa.table(
+        {
+            "index": np.arange(ROWS),
+            "request": [f"r{x:x}" for x in rng.integers(2**60, size=ROWS)],
+            "user_id": rng.integers(300, size=ROWS),
+            "item_id": rng.zipf(1.3, ROWS) % 500,
+            "history": history,
+            "dwell": [rng.random(len(ids)).round(3).tolist() for ids in history],
+            "tags": ["|".join(f"t{x}" for x in rng.integers(30, size=3)) for _ in range(ROWS)],
+            "price": rng.lognormal(3, 1.5, ROWS).round(2),
+            "num_views": rng.poisson(30, ROWS),
+            "look": rng.normal(size=(ROWS, 3)).round(3).tolist(),
+            "version": ["v2"] * ROWS,
+            "outcome": np.where(clicked, "click", "skip"),
+            "seconds_on_page": clicked * (1 + rng.random(ROWS)).round(3),
+            "timestamp": 1_700_000_000 + rng.integers(1000, size=ROWS),
+            "no": rng.choice(["a", "b", "c"], ROWS),
+            "x: #y\n../z": rng.choice(["a", "b", "c"], ROWS),
+            "clicked": clicked,
+        }
+    )
+
+
+@pytest.mark.parametrize("kind", ["parquet", "jsonl", "csv", "txt.xz"])
+def test_it_tells_ids_from_numbers_and_leaves_out_what_would_harm(tmp_path, kind):
+    odd = "x: #y\n../z" if kind in ("parquet", "jsonl") else "x: #y ../z"
+    table = shop().rename_columns({"x: #y\n../z": odd})
+    tree, text = propose(save(table, tmp_path, kind), "Clicked")
+    assert {name: table["features"] for name, table in tree["tables"].items()} == {
+        "user_id": ["user_id"],
+        "item_id": ["item_id", "history"],
+        **{name: [name] for name in ("tags", "no", odd)},
+    }
+    assert tree["tables"]["item_id"]["weights"] == {"history": "dwell"}
+    assert (tree["data"]["dense"], tree["data"]["list_separator"]) == (["price", "num_views", "look"], "|")
+    assert tree["data"]["transforms"] == {"price": ["log1p", "standardise"], "num_views": "standardise"}
+    reasons = {"index": "row number", "request": "twice", "version": "constant", "timestamp": "a time"}
+    for name, reason in (reasons | dict.fromkeys(["outcome", "seconds_on_page"], "gives the label")).items():
+        assert reason in next(line for line in text.splitlines() if line.startswith(f"#   {name!r}"))
+    summary = train(tree).summary
+    assert (summary.samples + summary.eval["samples"], round(summary.eval["samples"], -2)) == (ROWS, 200)
+
+
+def test_its_config_reaches_the_reference_auc_on_movielens(shared_data):
+    tree, _ = propose(shared_data / "movielens", "liked")
+    assert tree["tables"]["movie_id"]["features"] == ["movie_id", "history"]
+    scores = train(tree).summary.eval
+    assert scores["samples"] == 20_256
+    assert scores["auc"] >= 0.77
+
+
+def test_its_config_trains_on_criteo_s_raw_text(tmp_path):
+    rng = np.random.default_rng(0)
+    counts = rng.lognormal(1, 2, (ROWS, 13)).astype(int) - 1
+    codes = rng.integers(2**32, size=(26, 40))[np.arange(26), picks := rng.integers(40, size=(ROWS, 26))]
+    labels = rng.random(ROWS) < np.where(picks[:, 0] % 2, 0.9, 0.1)
+    cells = np.column_stack([counts.astype(str), np.char.mod("%08x", codes)])
+    cells[rng.random(cells.shape) < 0.1] = ""
+    (tmp_path / "day_0").write_text("".join(f"{int(y)}\t" + "\t".join(row) + "\n" for y, row in zip(labels, cells, strict=True)))
+    tree, _ = propose(tmp_path / "day_0", "clicked")
+    assert tree["data"]["dense"] == [f"I{k}" for k in range(1, 14)]
+    assert list(tree["tables"]) == [f"C{k}" for k in range(1, 27)]
+    summary = train(tree, "train.epochs=2").summary
+    assert summary.tables["C1"]["rows"] == 40
+    assert summary.eval["auc"] > 0.7
+
+
+def test_the_command_writes_a_config_that_trains_on_avazu_s_text(tmp_path):
+    rng = np.random.default_rng(0)
+    huge = rng.integers(2**63, 2**64, ROWS, np.uint64)
+    columns = {"id": huge, "click": rng.integers(2, size=ROWS), "hour": 14102100 + np.arange(ROWS) // 100}
+    columns |= {"C1": rng.choice([1002, 1005], ROWS), "site_id": rng.choice(["1fbe01fe", "85e75100", "00123456"], ROWS)}
+    pd.DataFrame(columns | {"device_id": huge[0] + np.arange(ROWS, dtype=np.uint64) * 7 % 50}).to_csv(tmp_path / "train.gz", index=False)
+    done = embank("init", "train.gz", "--label", "click", "--output", "run.yaml", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "")
+    tree = parse_yaml((tmp_path / "run.yaml").read_text(), "run.yaml")
+    tables = train(tree, f"data.train={tmp_path / tree['data']['train']}").summary.tables
+    assert {name: counts["rows"] for name, counts in tables.items()} == {"hour": 20, "C1": 2, "site_id": 3, "device_id": 50}
+    with pytest.raises(InputError, match="exists, and may hold your changes"):
+        save_config("other", tmp_path / "run.yaml")
+
+
+def test_ratings_get_a_threshold_and_numbers_alone_get_buckets(tmp_path):
+    rng = np.random.default_rng(0)
+    table = pa.table({"x": rng.normal(size=300), "stars": [None, *rng.integers(1, 5, 299)]})
+    (tmp_path / "a.tsv").write_bytes(as_csv(table, sep="\t", decimal=","))
+    tree, _ = propose(tmp_path / "a.tsv", "stars")
+    assert (tree["data"]["label_threshold"], tree["data"]["decimal"]) == ({"stars": 3}, ",")
+    assert tree["tables"]["x"]["buckets"] == 32
+    assert train(tree).summary.skipped_rows == 1
+
+
+@pytest.mark.parametrize(
+    ("label", "message"),
+    [("clickd", "--label: .* has no column 'clickd'. Did you mean 'clicked'"), ("outcome", "'outcome' holds '")],
+)
+def test_a_label_that_cannot_be_learnt_is_refused(tmp_path, label, message):
+    pq.write_table(shop(), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=message):
+        propose(tmp_path / "a.parquet", label)
