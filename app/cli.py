@@ -1,15 +1,11 @@
-"""The `embank` command. Each command imports what it needs, so that `--help` answers at once."""
+"""The `embank` command."""
 
-import itertools
-import json
 import logging
-import shlex
 import sys
-from pathlib import Path
-from typing import Annotated
 
 import typer
 
+from app.commands import serving, training
 from app.errors import EmbankError
 from app.uris import without_credentials
 
@@ -19,106 +15,12 @@ cli = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-
-ConfigFile = Annotated[Path, typer.Argument(help="A YAML config.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Dotted keys with YAML values, such as cluster.workers=2."),
-]
-
-
-@cli.command()
-def train(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Train the model that a config describes."""
-    from app.config import load_config
-
-    loaded = load_config(config, overrides or [])
-    from app.workers import driver
-
-    driver.train(loaded)
-
-
-@cli.command()
-def demo(overrides: Overrides = None) -> None:
-    """Make a small synthetic click log in data/demo, and train on it."""
-    from app.data.synthetic import demo_config, write_click_log
-
-    write_click_log(Path("data/demo"))
-    # A folder that holds a finished run would be resumed, with nothing left to train.
-    folders = (Path("runs", f"demo-{number}" if number > 1 else "demo") for number in itertools.count(1))
-    train(demo_config(), [f"run.dir={next(folder for folder in folders if not folder.exists())}", *(overrides or [])])
-
-
-@cli.command()
-def init(
-    data: Annotated[str, typer.Argument(help="A file, folder or glob.")],
-    label: Annotated[list[str], typer.Option(help="The column to predict. Repeat it for several.")],
-    output: Annotated[Path | None, typer.Option(help="Where the config goes. Default: standard output.")] = None,
-    evaluation: Annotated[list[str] | None, typer.Option("--eval", help="Default: a share of DATA.")] = None,
-    columns: Annotated[str, typer.Option(help="Names for text that has no header, with commas between.")] = "",
-    threshold: Annotated[float | None, typer.Option(help="The label is positive from this value up.")] = None,
-) -> None:
-    """Write a commented config that trains as it is, from a sample of the data."""
-    from app.proposal.writing import propose_config, save_config
-
-    text = propose_config(data, label, evaluation or [], [x.strip() for x in columns.split(",") if columns], threshold)
-    if output is None:
-        print(text, end="")
-    else:
-        save_config(text, output)
-        logging.getLogger(__name__).info("Wrote %s. Next: embank train %s", output, shlex.quote(str(output)))
-
-
-@cli.command()
-def plan(
-    config: ConfigFile,
-    overrides: Overrides = None,
-    hosts: Annotated[int, typer.Option(help="Spread the shards over this many machines like this one.")] = 1,
-    as_json: AsJson = False,
-) -> None:
-    """Show the placement, memory, disk and hit rates to expect. Trains nothing."""
-    from app.config import load_config
-
-    loaded = load_config(config, overrides or [])
-    from app.planning.display import print_plan
-    from app.planning.report import plan_run
-
-    report = plan_run(loaded, hosts)
-    if as_json:
-        print(json.dumps(report, indent=2))
-    else:
-        print_plan(report)
-
-
-@cli.command()
-def inspect(
-    run: Annotated[str, typer.Argument(help="A run's folder (run.dir), local or a URI.")],
-    verify: Annotated[bool, typer.Option("--verify", help="Read every checksum.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Show a run's checkpoints, tables, rows and sizes."""
-    from app.checkpoint.inspection import inspect_run, print_report
-    from app.config.convert import to_location
-
-    report = inspect_run(to_location(run), verify)
-    if as_json:
-        print(json.dumps(report, indent=2))
-    else:
-        print_report(report)
-    if report["problems"]:
-        raise EmbankError("\n".join(report["problems"]))
-
-
-@cli.command()
-def movielens(
-    source: Annotated[Path, typer.Argument(help="GroupLens's zip file, or the folder it unpacks to.")],
-    out: Annotated[Path, typer.Argument(help="Where the two files go.")] = Path("data/movielens"),
-) -> None:
-    """Make train.parquet and eval.parquet for configs/movielens.yaml from a MovieLens download."""
-    from app.data.movielens import convert_movielens
-
-    convert_movielens(source, out)
+for _command in (training.demo, training.init, training.plan, training.train, training.inspect):
+    cli.command()(_command)
+cli.command("eval")(serving.evaluate)
+for _other in (serving.predict, serving.export, serving.apply, serving.import_torchrec, serving.export_torchrec):
+    cli.command()(_other)
+cli.command()(training.movielens)
 
 
 class _CurrentStderr(logging.Handler):

@@ -1,4 +1,4 @@
-"""The hashes that ids, checksums, shuffles and first values are made from. None may ever change."""
+"""The hashes that ids, checksums, partitions, shuffles and first values are made from. None may ever change."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from numba.extending import intrinsic
 
 from app.jit import kernel
 
+PARTITIONS = 1024
 U64 = np.uint64
 GOLDEN = U64(0x9E3779B97F4A7C15)
 MIX_FIRST, MIX_SECOND = U64(0xBF58476D1CE4E5B9), U64(0x94D049BB133111EB)
@@ -98,3 +99,21 @@ def _draws(seed: np.uint64, count: int) -> np.ndarray:
 def permutation(count: int, seed: int) -> np.ndarray:
     """A shuffle that, unlike NumPy's generators, is the same in every NumPy release."""
     return np.argsort(_draws(U64(seed), count))
+
+
+@kernel
+def partition_of(row_id: int) -> np.int64:
+    return np.int64(mix(U64(row_id)) % U64(PARTITIONS))
+
+
+@kernel
+def _partitions_of(ids: np.ndarray) -> np.ndarray:
+    partitions = np.empty(len(ids), np.int64)
+    for i in range(len(ids)):
+        partitions[i] = partition_of(ids[i])
+    return partitions
+
+
+def partitions_of(ids: np.ndarray) -> np.ndarray:
+    """The virtual partition that each id hashes to."""
+    return _partitions_of(np.require(ids, requirements=["C", "A", "W"]))

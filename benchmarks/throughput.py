@@ -37,7 +37,7 @@ def peers(workload, data):
 
 
 def best_peer(results):
-    return max(median(runs) for name, runs in results.items() if name.startswith("TorchRec"))
+    return max(median(runs) for name, runs in results.items() if str(name).startswith("TorchRec"))
 
 
 def ratio(case, target, ours, theirs):

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from app.checkpoint.folder import PARTIAL, Folder
-from app.checkpoint.manifest import DamageError, Manifest, needing
+from app.checkpoint.manifest import DamageError, Manifest, WholeFile, needing
 from app.errors import EmbankError, StorageError
 
 
@@ -56,24 +56,34 @@ class Archive:
                 return self.manifest(names[-1])
         return None
 
-    def read_dense(self, manifest: Manifest) -> bytes:
-        with needing(manifest.dense.name):
-            content = self.folder.read(manifest.dense.name)
-        if hashlib.sha256(content).hexdigest() != manifest.dense.sha256:
-            raise DamageError(manifest.dense.name, "its checksum does not match")
+    def read_whole(self, file: WholeFile) -> bytes:
+        with needing(file.name):
+            content = self.folder.read(file.name)
+        if hashlib.sha256(content).hexdigest() != file.sha256:
+            raise DamageError(file.name, "its checksum does not match")
         return content
 
     def commit(self, manifest: Manifest, keep: int) -> None:
-        """Every file that the manifest names must be durable already."""
+        """Every file that the manifest names must be durable already. It becomes the newest, even if it goes back."""
         self._check_current(manifest.attempt)
         self.folder.write(manifest.name, manifest.encode())
         # A later attempt either has seen this manifest, or is seen here, before its checkpoint can be deleted.
         self._check_current(manifest.attempt)
         names = self.manifest_names()
-        for name in names[:-keep]:
+        earlier = [name for name in names if _step_of(name) < manifest.step]
+        best = [name for name in earlier if _step_of(name) == manifest.history.best_step][-1:]
+        kept = {*[*earlier, manifest.name][-keep:], *best}
+        for name in (name for name in names if name not in kept):
             self.folder.delete(name)
         self.folder.sync("checkpoints")
         self.remove_unneeded(manifest.attempt)
+
+    def at_step(self, step: int) -> Manifest:
+        names = [name for name in self.manifest_names() if _step_of(name) == step]
+        if not names:
+            raise StorageError(f"{self.folder.show('checkpoints')} no longer has step {step}. Restore it from a copy.")
+        with self.explaining_damage():
+            return self.manifest(names[-1])
 
     def remove_unneeded(self, attempt: int) -> None:
         """Deletes the files of this and earlier attempts that no checkpoint names."""
@@ -114,3 +124,7 @@ class Archive:
 def _attempt_of(name: str) -> int:
     match = re.match(r"\w+/(\d+)-", name)
     return int(match[1]) if match else 0
+
+
+def _step_of(name: str) -> int:
+    return int(name.removesuffix(".json").rpartition("-")[2])

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from app.checkpoint.archive import Archive
 from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import DamageError, Manifest, RowFile
+from app.checkpoint.manifest import DamageError, Manifest, RowFile, WholeFile
 from app.checkpoint.rowfile import read_rows
 from app.embedding.optimizers import moments
 from app.errors import InputError
@@ -26,8 +26,8 @@ def inspect_run(location: str, verify: bool) -> dict[str, Any]:
             manifests.append(archive.manifest(name))
         except DamageError as error:
             damage.append(error)
-    files = {file.name: (manifest, file) for manifest in manifests for file in manifest.files}
-    for manifest, file in files.values():
+    files = {file.name: file for manifest in manifests for file in manifest.files}
+    for file in files.values():
         try:
             if (size := archive.folder.size(file.name)) != file.bytes:
                 raise DamageError(
@@ -35,14 +35,14 @@ def inspect_run(location: str, verify: bool) -> dict[str, Any]:
                 )
             if verify and isinstance(file, RowFile):
                 sum(map(len, read_rows(archive.folder, file)))
-            elif verify:
-                archive.read_dense(manifest)
+            elif verify and isinstance(file, WholeFile):
+                archive.read_whole(file)
         except DamageError as error:
             damage.append(error)
     return {
         "checkpoints": [_describe(archive, manifest) for manifest in manifests],
         "tables": _tables(manifests[-1]) if manifests else {},
-        "bytes": sum(file.bytes for _, file in files.values()),
+        "bytes": sum(file.bytes for file in files.values()),
         "verified": verify and not damage,
         "problems": list(map(archive.explain, damage)),
     }

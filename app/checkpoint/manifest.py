@@ -63,10 +63,20 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class DenseFile:
+class WholeFile:
+    """One that is read at once."""
+
     name: str
     bytes: int
     sha256: str
+
+
+@dataclass(frozen=True)
+class CounterFile(WholeFile):
+    """One shard's part of a table's admission counters."""
+
+    table: str
+    counters: int
 
 
 @dataclass(frozen=True)
@@ -85,6 +95,30 @@ class History:
     losses: list[float] = dataclasses.field(default_factory=list)
     """Of the latest steps, so that those which a crash kept from MLflow can still be sent."""
     tables: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
+    evaluations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """For early stopping. Each has its `step` and `metrics`, and says whether it was the `best` so far."""
+
+    @property
+    def best_step(self) -> int | None:
+        return max((result["step"] for result in self.evaluations if result["best"]), default=None)
+
+
+@dataclass(frozen=True)
+class Descent:
+    """Where a checkpoint's model comes from, through all restarts and warm starts."""
+
+    source: str | None = None
+    first_step: int = 0
+    """The run's source, and its step."""
+    attempts: list[tuple[str, int]] = dataclasses.field(default_factory=list)
+    """Each one's unique name, and the last of its steps that the model has. A name and a step identify a model."""
+    created: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The step after which a table was added, if not 0."""
+    expired: dict[str, int] = dataclasses.field(default_factory=dict)
+    """A table's rows of this step or an earlier one are gone, whichever layers still hold them."""
+
+    def trained_by(self, step: int) -> str | None:
+        return next((name for name, last in self.attempts if step <= last), None)
 
 
 @dataclass(frozen=True)
@@ -96,12 +130,14 @@ class Manifest:
     """Those that a resumed run must share."""
     data: list[DataFile]
     history: History
-    dense: DenseFile
+    dense: WholeFile
     layers: list[Layer]
     """Oldest first. A row's value is in the last layer that has it."""
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The whole config, without credentials. Version 1 did not store it."""
     fitted: Fitted = dataclasses.field(default_factory=Fitted)
+    descent: Descent = dataclasses.field(default_factory=Descent)
+    counters: list[CounterFile] = dataclasses.field(default_factory=list)
 
     @property
     def step(self) -> int:
@@ -112,13 +148,15 @@ class Manifest:
         return f"checkpoints/{self.attempt:06d}-step-{self.step:010d}.json"
 
     @property
-    def files(self) -> list[RowFile | DenseFile]:
-        return [self.dense, *(file for layer in self.layers for file in layer.files)]
+    def files(self) -> list[RowFile | WholeFile]:
+        return [self.dense, *self.counters, *(file for layer in self.layers for file in layer.files)]
 
     @property
     def new_bytes(self) -> int:
         """What this checkpoint's own save wrote."""
-        return self.dense.bytes + sum(file.bytes for file in self.layers[-1].files)
+        return sum(file.bytes for file in (self.dense, *self.counters)) + sum(
+            file.bytes for file in self.layers[-1].files
+        )
 
     def encode(self) -> bytes:
         body = dataclasses.asdict(self)
@@ -140,13 +178,17 @@ class Manifest:
             raise DamageError(name, "it is not a whole manifest") from None
         if whole["version"] == 1:
             _give_tables_their_own_rule(body["settings"])
+        # In version 1, the checksum names the model.
+        descent = body.get("descent", {"attempts": [(whole["sha256"][:16], body["history"]["step"])]})
         return Manifest(
             **{
                 **body,
                 "data": [DataFile(**file) for file in body["data"]],
                 "history": History(**body["history"]),
-                "dense": DenseFile(**body["dense"]),
+                "dense": WholeFile(**body["dense"]),
                 "fitted": Fitted(**body.get("fitted", {})),
+                "descent": Descent(**descent | {"attempts": list(map(tuple, descent["attempts"]))}),
+                "counters": [CounterFile(**file) for file in body.get("counters", [])],
                 "layers": [
                     Layer(layer["step"], [RowFile(**file) for file in layer["files"]]) for layer in body["layers"]
                 ],

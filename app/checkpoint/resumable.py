@@ -30,6 +30,7 @@ _SINCE_VERSION_2 = dict.fromkeys(["label_threshold", "sample_weight", "list_sepa
     "holdout": 0,
     "columns": [],
 }
+_IN_TABLE_SINCE_VERSION_2 = {"buckets": None, "last": None, "hash": False, "admit_after": 1, "expire_after_steps": None}
 _MOST_NAMED = 6
 _FIXED_IN_TABLE = ("dim", "features", "weights", "pooling", "frozen")
 
@@ -45,8 +46,9 @@ def fixed_settings(config: Config) -> dict[str, Any]:
     for name, table in config.tables.items():
         settings |= {f"tables.{name}.{key}": getattr(table, key) for key in _FIXED_IN_TABLE}
         settings |= {f"tables.{name}.{key}": getattr(config.embedding_of(table), key) for key in ("optimizer", "dtype")}
-        settings |= {f"tables.{name}.{key}": getattr(table, key) for key in ("buckets", "last")}
+        settings |= {f"tables.{name}.{key}": getattr(table, key) for key in _IN_TABLE_SINCE_VERSION_2}
         settings[f"tables.{name}.hash"] = table.hash and table.rows
+        settings |= {f"tables.{name}.admit_counters": table.admit_counters} if table.admit_after > 1 else {}
         files = list_files(f"tables.{name}.init_from", [table.init_from]) if table.init_from else []
         settings[f"tables.{name}.init_from"] = sorted(map(fingerprint, files))
     return json.loads(json.dumps(settings, default=str))
@@ -57,23 +59,23 @@ def check_settings(now: dict[str, Any], then: dict[str, Any], run_dir: str) -> N
         f"the content of {key} has changed"
         if key.endswith(".init_from")
         else f"{key} was {json.dumps(value)} and is now {json.dumps(now[key])}"
-        for key, value in (_unset_in(then) | then).items()
+        for key, value in completed(then).items()
         if key in now and now[key] != value
     ]
     if changes:
         changes[_MOST_NAMED:] = [f"and {len(changes) - _MOST_NAMED} more"] if len(changes) > _MOST_NAMED else []
         raise InputError(
             f"Cannot resume the run in {run_dir}: {'; '.join(changes)}. "
-            "Undo that to resume, or set another run.dir to train from the start."
+            "Undo that to resume, or set another run.dir, with run.warm_start if it is to keep this model."
         )
 
 
-def _unset_in(then: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 had none of these keys, so its runs left them unset."""
+def completed(settings: dict[str, Any]) -> dict[str, Any]:
+    """With the keys that version 1 did not have, and so left unset."""
     unset: dict[str, Any] = {f"data.{key}": value for key, value in _SINCE_VERSION_2.items()}
-    for name in then["tables"]:
-        unset |= {f"tables.{name}.buckets": None, f"tables.{name}.last": None, f"tables.{name}.hash": False}
-    return unset | {"the count of bad rows": 0}
+    for name in settings["tables"]:
+        unset |= {f"tables.{name}.{key}": value for key, value in _IN_TABLE_SINCE_VERSION_2.items()}
+    return unset | {"the count of bad rows": 0} | settings
 
 
 def find_again(recorded: Sequence[DataFile], paths: Sequence[str], run_dir: str) -> list[str]:

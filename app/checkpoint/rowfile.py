@@ -9,7 +9,7 @@ import numpy as np
 from app.checkpoint.folder import Folder
 from app.checkpoint.manifest import DamageError, RowFile, needing
 from app.copying import bytes_of, copy_rows
-from app.sharding.plan import PARTITIONS, partitions_of
+from app.hashing import PARTITIONS, partitions_of
 from app.storage.layout import RowLayout
 from app.storage.segment import checksums
 

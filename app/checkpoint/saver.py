@@ -2,8 +2,8 @@
 
 import dataclasses
 import hashlib
-import itertools
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
@@ -15,7 +15,7 @@ import numpy as np
 
 from app.background import in_background
 from app.checkpoint.archive import Archive, Attempt
-from app.checkpoint.manifest import DataFile, DenseFile, History, Layer, Manifest, RowFile
+from app.checkpoint.manifest import CounterFile, DataFile, Descent, History, Layer, Manifest, RowFile, WholeFile
 from app.checkpoint.mirror import Mirror
 from app.checkpoint.rowfile import encode_rows
 from app.collectives import Channel
@@ -28,7 +28,7 @@ from app.memory import lazy_zeros
 from app.storage.layout import UNTRAINED
 
 _FILE_BYTES = 64 * 2**20
-_MAX_LAYERS = 32
+_MAX_LAYERS, _KEPT_ATTEMPTS = 32, 4096
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,19 @@ class Lineage:
     settings: dict[str, Any]
     data: list[DataFile]
     config: Config
+    descent: Descent
+    """Up to the attempt's start."""
+    name: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex[:16])
+
+    def descent_at(self, step: int) -> Descent:
+        before = self.descent
+        lifetimes = {name: table.expire_after_steps or step + 1 for name, table in self.config.tables.items()}
+        expired = {name: max(step - steps, before.expired.get(name, UNTRAINED)) for name, steps in lifetimes.items()}
+        return dataclasses.replace(
+            before,
+            attempts=[*before.attempts[-_KEPT_ATTEMPTS:], (self.name, step)],
+            expired={name: through for name, through in expired.items() if through > UNTRAINED},
+        )
 
 
 def layers_to_keep(last: Manifest | None) -> list[Layer]:
@@ -89,23 +102,39 @@ class Saver:
         self.wait()
         began, kept = time.perf_counter(), layers_to_keep(self.last)
         snapshots = shard.snapshot(since=kept[-1].step if kept else UNTRAINED)
-        self._saving = in_background(lambda: self._save(history, kept, snapshots, dense, began), "checkpoint")
+        counters = {table: admission.save() for table, admission in shard.admissions.items()}
+        self._saving = in_background(lambda: self._save(history, kept, snapshots, dense, counters, began), "checkpoint")
 
-    def _save(self, history: History, kept: list[Layer], snapshots: list[Snapshot], dense: bytes, began: float) -> None:
+    def go_back(self, step: int, evaluations: list[dict[str, Any]]) -> History:
+        """A collective. Makes the checkpoint of this step the newest, and returns its history."""
+        self.wait()
+        history = None
+        if self._channel.rank == 0:
+            manifest = self._archive.at_step(step)
+            history = dataclasses.replace(manifest.history, evaluations=evaluations)
+            manifest = dataclasses.replace(manifest, attempt=self._lineage.attempt.number, history=history)
+            self._archive.commit(manifest, self._lineage.config.checkpoint.keep)
+        return History(**self._channel.gather(history and dataclasses.asdict(history))[0])
+
+    def _save(
+        self,
+        history: History,
+        kept: list[Layer],
+        snapshots: list[Snapshot],
+        dense: bytes,
+        counters: dict[int, bytes],
+        began: float,
+    ) -> None:
         folder, lineage, written = self._archive.folder, self._lineage, list[RowFile]()
-        prefix = f"files/{lineage.attempt.number:06d}-step-{history.step:010d}"
-        dense_file = DenseFile(f"{prefix}-dense.safetensors", len(dense), hashlib.sha256(dense).hexdigest())
-        scratch = lazy_zeros((2 * _FILE_BYTES,), np.uint8)
+        prefix, config = f"files/{lineage.attempt.number:06d}-step-{history.step:010d}", lineage.config
+        own, tables, counted = f"{prefix}-rank-{self._channel.rank}", list(config.tables), []
+        dense_file = WholeFile(f"{prefix}-dense.safetensors", *_size_and_hash(dense))
         try:
-            with ExitStack() as stack:
-                for snapshot in [stack.enter_context(closing(snapshot)) for snapshot in snapshots]:
-                    for records in _gathered(snapshot.records()):
-                        name = f"{prefix}-rank-{self._channel.rank}-{len(written)}.rows"
-                        file, content = encode_rows(name, records, snapshot.layout, scratch)
-                        folder.write(name, content)
-                        written.append(file)
-                        if self._mirror:
-                            self._mirror.add(folder, name, content)
+            self._write_rows(snapshots, own, written)
+            for number, content in counters.items():
+                folder.write(name := f"{own}-table-{number}.counters", content)
+                table = tables[number]
+                counted.append(CounterFile(name, *_size_and_hash(content), table, config.tables[table].admit_counters))
             if self._channel.rank == 0:
                 folder.write(dense_file.name, dense)
         except StorageError:
@@ -113,22 +142,43 @@ class Saver:
                 for file in [] if folder.remote else written:
                     folder.delete(file.name)
             raise
-        shares = self._channel.gather([dataclasses.asdict(file) for file in written])
-        layer = Layer(history.step, [RowFile(**file) for file in itertools.chain(*shares)])
-        now = datetime.now(UTC).isoformat(timespec="seconds")
-        attempt = lineage.attempt
+        shares = self._channel.gather([list(map(dataclasses.asdict, files)) for files in (written, counted)])
         manifest = Manifest(
-            *(attempt.run, attempt.number, now, lineage.settings, lineage.data, history, dense_file, [*kept, layer]),
-            config=public_tree(lineage.config),
-            fitted=lineage.config.fitted,
+            run=lineage.attempt.run,
+            attempt=lineage.attempt.number,
+            time=datetime.now(UTC).isoformat(timespec="seconds"),
+            settings=lineage.settings,
+            data=lineage.data,
+            history=history,
+            dense=dense_file,
+            layers=[*kept, Layer(history.step, [RowFile(**file) for files, _ in shares for file in files])],
+            config=public_tree(config),
+            fitted=config.fitted,
+            descent=lineage.descent_at(history.step),
+            counters=[CounterFile(**file) for _, files in shares for file in files],
         )
         if self._channel.rank == 0:
-            self._archive.commit(manifest, lineage.config.checkpoint.keep)
+            self._archive.commit(manifest, config.checkpoint.keep)
         self._channel.gather(None)  # No rank goes on to the next save before this one is committed.
         if self._mirror:
             self._mirror.keep_only(manifest)
         self.last = manifest
         self._on_commit(manifest, time.perf_counter() - began)
+
+    def _write_rows(self, snapshots: list[Snapshot], prefix: str, written: list[RowFile]) -> None:
+        folder, scratch = self._archive.folder, lazy_zeros((2 * _FILE_BYTES,), np.uint8)
+        with ExitStack() as stack:
+            for snapshot in [stack.enter_context(closing(snapshot)) for snapshot in snapshots]:
+                for records in _gathered(snapshot.records()):
+                    file, content = encode_rows(f"{prefix}-{len(written)}.rows", records, snapshot.layout, scratch)
+                    folder.write(file.name, content)
+                    written.append(file)
+                    if self._mirror:
+                        self._mirror.add(folder, file.name, content)
+
+
+def _size_and_hash(content: bytes) -> tuple[int, str]:
+    return len(content), hashlib.sha256(content).hexdigest()
 
 
 def _gathered(chunks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:

@@ -10,7 +10,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 from urllib.parse import unquote, urlsplit
 
 from app.config.fields import Limits, Location, Size
-from app.config.schema import NOT_BUILT, Config
+from app.config.schema import Config
 from app.errors import InputError
 from app.sizes import parse_size
 from app.uris import is_uri, without_credentials
@@ -159,9 +159,7 @@ def _section(kind: Any, mapping: dict[str, Any], key: tuple[str, ...]) -> Any:
 
 def _unknown(key: tuple[str, ...], siblings: list[str]) -> InputError:
     *section, name = key
-    dotted, in_table = ".".join(key), len(key) == 3 and key[0] == "tables"
-    if (f"tables.*.{name}" if in_table else dotted) in NOT_BUILT:
-        return InputError(f"{dotted} is not supported yet. Remove it.")
+    dotted = ".".join(key)
     # The nearest key of this section, unless the very name belongs to another one.
     elsewhere = [known.replace("*", "NAME") for known, _ in settings() if known.endswith(f".{name}")]
     (close,) = difflib.get_close_matches(name.lower(), siblings, n=1, cutoff=0)

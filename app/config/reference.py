@@ -6,7 +6,7 @@ from dataclasses import MISSING, Field
 
 from app.config.convert import describe, settings
 from app.config.load import MAX_CONFIG_BYTES
-from app.config.schema import MAX_TABLES, NOT_BUILT
+from app.config.schema import MAX_TABLES
 from app.sizes import format_size
 
 _INTRODUCTION = f"""\
@@ -37,9 +37,7 @@ def render() -> str:
     for section, entries in itertools.groupby(settings(), lambda entry: entry[0].rpartition(".")[0]):
         lines += [f"## {section}", "| key | value | default | meaning |", "| --- | --- | --- | --- |"]
         lines += [*itertools.starmap(_row, entries), ""]
-    reserved = ", ".join(f"`{key}`" for key in sorted(NOT_BUILT))
-    lines += ["## Reserved keys", f"These are refused as not supported yet: {reserved}."]
-    return "\n".join(lines).replace("tables.*", "tables.NAME")
+    return "\n".join(lines).replace("tables.*", "tables.NAME").rstrip()
 
 
 if __name__ == "__main__":

@@ -19,18 +19,12 @@ Transform = Literal["log1p", "standardise", "standardize"]
 RowType = Literal["float32", "float16", "bfloat16"]
 LARGEST_WEIGHT = {"float32": (2**24 - 1) * 2.0**104, "float16": 65504.0, "bfloat16": 255 * 2.0**120}
 
-NOT_BUILT = {
-    "run.warm_start",
-    "tables.*.admit_after",
-    "tables.*.expire_after_steps",
-}
-"""Keys that are reserved. They are refused as such, not mistaken for typing errors."""
-
 
 @dataclass(frozen=True)
 class RunConfig:
     dir: Location | None = setting("Checkpoints and results. Default: `runs/NAME`, after the config file.", None)
     seed: int = setting("Decides the shuffle, the first weights and dropout.", 0, least=0, below=2**63)
+    warm_start: Location | None = setting("Begin with the tables, model and optimizer state of this run.", None)
 
 
 @dataclass(frozen=True)
@@ -113,6 +107,11 @@ class TableConfig:
     last: int | None = setting("Keep only the last so many ids of a list.", None, least=1)
     init_from: Location | None = setting("Pretrained rows: a file with columns `id` and `embedding`.", None)
     frozen: bool = setting("Keep the rows of `init_from` as they are. Other ids give zeros.", False)
+    admit_after: int = setting("Times an id is seen before it gets a row.", 1, least=1, most=1000)
+    admit_counters: int = setting(
+        "Ids without a row that are counted at once, at 4 bytes each.", 2**22, least=8192, most=2**31
+    )
+    expire_after_steps: int | None = setting("Drop a row that so many steps have not used.", None, least=1, most=10**8)
     optimizer: RowOptimizer | None = setting("In place of `embedding.optimizer`.", None)
     lr: float | None = setting("In place of `embedding.lr`.", None, least=0)
     weight_decay: float | None = setting("In place of `embedding.weight_decay`.", None, least=0)
@@ -127,6 +126,12 @@ class TableConfig:
             raise InputError(f"{key}.frozen needs {key}.init_from: the rows to keep.")
         if self.frozen and (self.optimizer, self.lr, self.weight_decay) != (None, None, None):
             raise InputError(f"{key} is frozen, so nothing updates it. Remove its optimizer, lr and weight_decay.")
+        if self.frozen and (self.admit_after > 1 or self.expire_after_steps):
+            raise InputError(
+                f"{key} is frozen, so its rows stay as they are. Remove admit_after and expire_after_steps."
+            )
+        if self.admit_after > 1 and self.sharding == "replicated":
+            raise InputError(f"{key}.admit_after needs one shard to count each id. Choose another {key}.sharding.")
         if self.hash and self.rows is None:
             raise InputError(f"{key}.hash needs {key}.rows: how many buckets to hash into.")
         if self.buckets is not None and self.rows is not None:
@@ -214,6 +219,28 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
+class EvalConfig:
+    every_steps: int | None = setting("Evaluate after every so many steps, and not only at the end.", None, least=1)
+    patience: int | None = setting(
+        "Stop after so many evaluations in a row without a new best. The run ends at its best checkpoint.",
+        None,
+        least=1,
+    )
+    metric: Literal["auc", "grouped_auc", "logloss"] = setting("What decides the best.", "auc")
+    min_gain: float = setting("A new best must be better by more than this.", 0.0, least=0)
+
+    def check(self, data: DataConfig) -> None:
+        if self.every_steps and not (data.eval or data.holdout):
+            raise InputError("eval.every_steps needs data to evaluate on. Set data.eval or data.holdout.")
+        if self.patience and not self.every_steps:
+            raise InputError("eval.patience needs eval.every_steps: how often to evaluate.")
+        if not self.patience and (self.metric != "auc" or self.min_gain):
+            raise InputError("eval.metric and eval.min_gain are for early stopping. Set eval.patience, or remove them.")
+        if self.metric == "grouped_auc" and not data.group:
+            raise InputError("eval.metric is grouped_auc, which needs data.group: the column to group by.")
+
+
+@dataclass(frozen=True)
 class ClusterConfig:
     workers: list[int] = setting("Ray Train workers: a number, or `[min, max]` to be elastic.", [1], least=1, most=1024)
     shard_actors: int = setting("0: each worker hosts a shard. N: N actors of their own do.", 0, least=0, most=1024)
@@ -291,6 +318,7 @@ class Config:
     storage: StorageConfig = field(default_factory=StorageConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     mlflow: MlflowConfig = field(default_factory=MlflowConfig)
@@ -308,6 +336,9 @@ class Config:
             raise InputError(f"The label {label!r} is also an input. Remove it from the inputs.")
         self.embedding.schedule.check("embedding.schedule")
         self.train.schedule.check("train.schedule")
+        self.eval.check(self.data)
+        if self.run.warm_start and self.run.warm_start == self.run.dir:
+            raise InputError("run.warm_start is the run's own run.dir. Give the new run another folder.")
 
     def embedding_of(self, table: TableConfig) -> EmbeddingConfig:
         """The embedding settings, with the table's own in their place."""

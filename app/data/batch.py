@@ -8,6 +8,8 @@ import numpy as np
 
 from app.copying import copy_runs
 
+NO_GROUP = -(2**63) + 1
+
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     """Where each run starts, and where the last one ends."""
@@ -40,6 +42,14 @@ class Jagged:
     def starts(self) -> np.ndarray:
         """Where each sample's values start: [samples + 1]."""
         return offsets_of(self.lengths.sum(axis=1))
+
+    def mean_scales(self) -> np.ndarray:
+        """One over each bag's length or total weight. Zero stays zero."""
+        totals: np.ndarray = self.lengths
+        if self.weights is not None:
+            bag_of_id = np.repeat(np.arange(totals.size), self.lengths.ravel())
+            totals = np.bincount(bag_of_id, self.weights, totals.size).reshape(totals.shape)
+        return np.divide(1, totals, out=np.zeros(totals.shape), where=totals != 0).astype(np.float32)
 
     def slice(self, start: int, stop: int) -> "Jagged":
         ids = slice(self.starts[start], self.starts[stop])

@@ -1,11 +1,11 @@
 """Opens all of a run's data: checked, converted, fitted and split."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from app.config import Config
 from app.config.fitted import Fitted
+from app.data.columns import Column
 from app.data.conversion import FOLDER, Copy
 from app.data.decode import Decoder, Purpose
 from app.data.discovery import list_files
@@ -16,8 +16,6 @@ from app.data.pretrained import find_pretrained, read_pretrained
 from app.data.selection import BadRows, hold_out
 from app.errors import InputError
 from app.uris import join
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,24 +30,27 @@ class Dataset:
     copies: list[Copy]
 
 
-def open_dataset(config: Config, train_paths: Sequence[str], fitted: Fitted | None = None) -> Dataset:
-    """`fitted` is what an earlier checkpoint has."""
+def open_dataset(config: Config, train_paths: Sequence[str], fitted: Fitted) -> Dataset:
+    """What an earlier checkpoint has `fitted` stays."""
     data, root, bad = config.data, join(config.run_dir, FOLDER), BadRows(config.data.max_bad_rows)
     files = open_files("data.train", train_paths, _decoder_of_train(config).columns, data, root)
     shapes = fit_shapes(config, files.groups) if files.groups else Fitted()
-    config = replace(config, fitted=shapes if fitted is None else replace(fitted, signed_labels=shapes.signed_labels))
+    config = replace(
+        config, fitted=replace(fitted, widths=shapes.widths | fitted.widths, signed_labels=shapes.signed_labels)
+    )
     train, evaluation = bad.drop(files, _decoder_of_train(config)), list[RowGroup]()
     skipped_train_rows, copies = bad.count, list(files.copies.values())
     if data.holdout:
         train, evaluation = hold_out(train, data.holdout, config.run.seed)
+    if data.holdout and not evaluation and config.eval.every_steps:
+        raise InputError("data.holdout leaves no row to evaluate on. Raise it, or remove eval.every_steps.")
     if not train:
         raise InputError(f"data.train has no rows left to train on. {bad.example or 'Lower data.holdout.'}")
     config = replace(config, fitted=fit_transforms(config, train))
     if data.eval:
         evaluation, files = open_to_score(config, "data.eval", data.eval, "eval", root, bad)
         copies += files.copies.values()
-    if bad.count:
-        log.warning("Skipping %s bad row(s), such as %s", f"{bad.count:,}", bad.example)
+    bad.report()
     pretrained = {name: find_pretrained(name, config, root) for name, table in config.tables.items() if table.init_from}
     for name, files in pretrained.items():
         next(read_pretrained(name, config, files.groups, PIECE_ROWS))
@@ -63,11 +64,17 @@ def _decoder_of_train(config: Config) -> Decoder:
 
 
 def open_to_score(
-    config: Config, key: str, locations: Sequence[str], purpose: Purpose, root: str, bad: BadRows
+    config: Config,
+    key: str,
+    locations: Sequence[str],
+    purpose: Purpose,
+    root: str,
+    bad: BadRows,
+    kept: Sequence[Column] = (),
 ) -> tuple[list[RowGroup], Files]:
     """Decodes the first rows, so that a wrong file is refused before any work is done."""
     decoder = Decoder(config, purpose)
-    files = open_files(key, list_files(key, locations), decoder.columns, config.data, root)
+    files = open_files(key, list_files(key, locations), [*decoder.columns, *kept], config.data, root)
     if not (groups := bad.drop(files, decoder)):
         raise InputError(f"{key} has only bad rows. {bad.example}")
     decoder.decode(next(GroupReader(decoder.columns).pieces(groups[0])))

@@ -9,14 +9,13 @@ from app.config import Config, Feature
 from app.copying import copy_runs
 from app.data.arrays import BadValueError
 from app.data.bags import Bags, bucketise, to_bags
-from app.data.batch import Batch, Jagged, offsets_of
+from app.data.batch import NO_GROUP, Batch, Jagged, offsets_of
 from app.data.columns import Column
 from app.data.numbers import log1p, to_labels, to_sample_weights, to_vectors
 from app.data.records import Records
 from app.data.text_lists import split_lists
 
 Purpose = Literal["train", "eval", "train+eval", "score"]
-_NO_GROUP = np.iinfo(np.int64).min + 1
 
 
 class Decoder:
@@ -47,7 +46,7 @@ class Decoder:
     def _batch(self, ids: Jagged) -> Batch:
         widths = self._config.dense_dim, len(self.labels), len(self._sample_weight)
         dense, labels, weights = (np.ones((len(ids), width), np.float32) for width in widths)
-        return Batch(dense, labels, weights, np.full((len(ids), len(self._group)), _NO_GROUP), ids)
+        return Batch(dense, labels, weights, np.full((len(ids), len(self._group)), NO_GROUP), ids)
 
     def decode(self, records: Records) -> Batch:
         features = zip(self._config.features, self.ids, self._weights, strict=True)
@@ -85,12 +84,14 @@ class Decoder:
 
     def _bags(self, records: Records, feature: Feature, column: Column, weights_column: Column | None) -> Bags:
         table, ids = feature.table, self.lists(records, column)
+        # In scoring, an id past the table's rows is one more that was never trained.
+        rows = table.rows if table.hash or self.labels else None
         weights = self.lists(records, weights_column) if weights_column else None
         with records.blaming(column):
             if table.buckets is not None:
                 given = table.buckets if isinstance(table.buckets, list) else []
                 ids = bucketise(ids, self._fitted.boundaries.get(feature.table_name, given))
-            return to_bags(ids, weights, rows=table.rows, hashed=table.hash, last=table.last)
+            return to_bags(ids, weights, rows=rows, hashed=table.hash, last=table.last)
 
 
 def _interleave(features: list[Bags]) -> Jagged:

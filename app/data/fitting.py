@@ -128,7 +128,7 @@ class _Moments:
 
     def result(self) -> dict[str, list[float]]:
         """Rounded to float32, which hides the order of the sums."""
-        count, offset, square = np.maximum(self._sums[0], 1), *self._sums[1:]
+        count, offset, square = np.maximum(self._sums[0], 1), self._sums[1], self._sums[2]
         deviation = np.sqrt(np.maximum(square / count - (offset / count) ** 2, 0)).astype(np.float32)
         mean = np.nan_to_num(self._origin + offset / count).astype(np.float32)
         return {"mean": mean.tolist(), "deviation": np.where(deviation > 0, deviation, 1).tolist()}

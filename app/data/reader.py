@@ -60,10 +60,17 @@ class _OpenGroup:
 
 class Reader:
     def __init__(
-        self, config: Config, groups: Sequence[RowGroup], channel: Channel, *, training: bool, done: int = 0
+        self,
+        config: Config,
+        groups: Sequence[RowGroup],
+        channel: Channel,
+        *,
+        training: bool,
+        done: int = 0,
+        first: int = 0,
     ) -> None:
-        """`done` steps are left out."""
-        self._done, self._trainers = done, channel.size - config.cluster.shard_actors
+        """The steps are numbered from after `first`, and those up to `done` are left out."""
+        self._first, self._done, self._trainers = first, done - first, channel.size - config.cluster.shard_actors
         self._config, self._groups, self._channel = config, groups, channel
         self._decoder = Decoder(config, "train" if training else "eval")
         self._files = GroupReader(self._decoder.columns)
@@ -95,7 +102,9 @@ class Reader:
                     at, filled = at + len(rows), filled + len(rows)
                 cut = Cut.of(size, self._config.micro_batches, self._trainers, self._config.cluster.shard_actors)
                 batch = self._deal(Batch.concat(parts), np.concatenate(positions), cut)
-                yield Share(step, cut, batch, self._total_weight(batch) if batch.weights.shape[1] else size)
+                yield Share(
+                    self._first + step, cut, batch, self._total_weight(batch) if batch.weights.shape[1] else size
+                )
 
     def _total_weight(self, batch: Batch) -> float:
         return self._channel.sum(torch.tensor([batch.weights.sum(dtype=np.float64)])).item()

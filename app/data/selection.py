@@ -1,5 +1,6 @@
 """Leaves rows out of row groups: those that are bad, or on the other side of a held-out fraction."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -33,6 +34,10 @@ class BadRows:
                 at += len(records)
             groups.append(replace(group, rows=group.rows - len(bad), left_out=len(bad), bad=tuple(bad)))
         return [group for group in groups if group.rows]
+
+    def report(self) -> None:
+        if self.count:
+            logging.getLogger(__name__).warning("Skipping %s bad row(s), such as %s", f"{self.count:,}", self.example)
 
     def _find(self, records: Records, decoder: Decoder) -> Iterator[int]:
         unchecked = [(0, len(records))]

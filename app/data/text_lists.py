@@ -43,7 +43,7 @@ def split_lists(array: pa.Array, separator: str | None) -> pa.Array:
         if (cut := kinds == _ELLIPSIS).any():
             raise BadValueError(int(cut.argmax()), "the list was cut short with '...'. Save it whole, as JSON does")
         if (escaped := np.flatnonzero(kinds == _ESCAPED)).size:
-            meant = [_unescaped(at, text[places[at] : places[at + 1]].tobytes()) for at in escaped]
+            meant = [_unescaped(at, text[places[at] : places[at + 1]].tobytes()) for at in escaped.tolist()]
             elements = pc.replace_with_mask(elements, pa.array(kinds == _ESCAPED), pa.array(meant, kind))
     return nest(lengths, elements, array)
 

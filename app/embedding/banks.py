@@ -1,7 +1,7 @@
 """Groups tables into banks, and divides a shard's cache among them.
 
-A bank is the tables whose rows have one layout and one update rule. They share a cache tensor, a store and each
-kernel call.
+A bank is the tables whose rows have one layout, update rule and lifetime. They share a cache tensor, a store
+and each kernel call.
 """
 
 import bisect
@@ -25,6 +25,7 @@ class Bank:
     embedding: EmbeddingConfig
     frozen: bool
     replicated: bool
+    expire_after_steps: int | None
     features: list[Feature]
 
     @property
@@ -54,14 +55,14 @@ class Reuse:
 
 
 def banks_of(config: Config, replicated: Collection[int] = ()) -> list[Bank]:
-    features: dict[tuple[int, EmbeddingConfig, bool, bool], list[Feature]] = {}
+    features: dict[tuple[int, EmbeddingConfig, bool, bool, int | None], list[Feature]] = {}
     for feature in config.features:
         table = feature.table
         key = table.dim, config.embedding_of(table), table.frozen, feature.table_number in replicated
-        features.setdefault(key, []).append(feature)
+        features.setdefault((*key, table.expire_after_steps), []).append(feature)
     return [
-        Bank(row_layout(embedding, dim, frozen), embedding, frozen, copied, members)
-        for (dim, embedding, frozen, copied), members in features.items()
+        Bank(row_layout(embedding, dim, frozen), embedding, frozen, copied, lifetime, members)
+        for (dim, embedding, frozen, copied, lifetime), members in features.items()
     ]
 
 

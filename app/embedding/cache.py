@@ -7,6 +7,7 @@ import numpy as np
 
 from app.copying import bytes_of, copy_rows
 from app.embedding.banks import Bank
+from app.embedding.census import Census
 from app.embedding.host_tier import HostTier
 from app.embedding.initial import Initializer
 from app.embedding.reference import TorchBackend
@@ -34,7 +35,7 @@ class Cache:
     def __init__(
         self, bank: Bank, store: Store, initializer: Initializer, backend: TorchBackend, host_slots: int
     ) -> None:
-        self.bank, self.store = bank, store
+        self.bank, self.store, self.census = bank, store, Census(bank, len(store.read_bytes))
         self._initializer, self._backend, self._layout = initializer, backend, bank.layout
         self.host = HostTier(bank.layout, store, host_slots) if host_slots else None
         self.resize(0)
@@ -59,7 +60,7 @@ class Cache:
         self.resize(0)
 
     def snapshot(self, since: int) -> Snapshot:
-        return Snapshot(self._tiers, self.store, since)
+        return Snapshot(self._tiers, self.store, max(since, self.store.expired_through))
 
     @property
     def _tiers(self) -> list[Tier]:
@@ -83,12 +84,31 @@ class Cache:
         def load() -> None:
             read()
             if not self.bank.frozen:
-                new = np.flatnonzero(~stored)
-                first = self._initializer.weights(records["table"][new], records["id"][new], self._layout.dim)
-                copy_rows(records["weights"], new, narrow(first, self._layout.dtype), None)
+                self._initialise(records, np.flatnonzero(~stored))
             tier.fill(slots[~near], records)
 
         return Admitted(slots, near, evicted, load)
+
+    def _initialise(self, records: np.ndarray, chosen: np.ndarray) -> None:
+        first = self._initializer.weights(records["table"][chosen], records["id"][chosen], self._layout.dim)
+        copy_rows(records["weights"], chosen, narrow(first, self._layout.dtype), None)
+
+    def renew(self, slots: np.ndarray, admitted: np.ndarray) -> None:
+        """Makes these pinned rows untrained again: with their first values if they are admitted, else zeros."""
+        streams, records = (
+            self._backend.streams,
+            self._layout.blank(self.tier.slots.tables[slots], self.tier.slots.ids[slots]),
+        )
+        self._initialise(records, np.flatnonzero(admitted))
+        streams.rows.wait(streams.compute.mark())
+        self.tier.before_change(slots)
+        self.tier.fill(slots, records)
+        streams.compute.wait(streams.rows.mark())
+
+    def expire(self, step: int) -> None:
+        """Notes that this step has been trained."""
+        if (lifetime := self.bank.expire_after_steps) and step >= lifetime:
+            self.store.expired_through = step - lifetime
 
     def _evict(self, slots: np.ndarray) -> None:
         self.tier.before_change(slots)
@@ -97,14 +117,13 @@ class Cache:
         else:
             self.store.write(self.tier.copy(slots[self.tier.dirty[slots]]))
 
-    def mark_trained(self, slots: np.ndarray, step: int) -> np.ndarray:
-        """Returns the table of each row that was trained for the first time."""
-        first = slots[self.tier.steps[slots] == UNTRAINED]
+    def mark_trained(self, slots: np.ndarray, step: int) -> None:
+        self.census.train(self.tier.slots.tables, slots, self.tier.steps[slots], step)
         self.tier.steps[slots], self.tier.dirty[slots] = step, True
-        return self.tier.slots.tables[first]
+        self.expire(step)
 
     def peek(self, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        """The rows as they are now, changing nothing. A row that was never trained or loaded is zeros."""
+        """The rows as they are now, changing nothing. One that is untrained or has expired is zeros."""
         records, found = self._layout.blank(tables, ids), np.zeros(len(ids), bool)
         for tier in self._tiers:
             slots = tier.slots.find(tables, ids)
@@ -112,5 +131,5 @@ class Cache:
             copy_rows(bytes_of(records), here, bytes_of(tier.copy(slots[here])), None)
             found[here] = True
         self.store.read(records, skip=found)
-        records["weights"][records["step"] == UNTRAINED] = 0
+        records["weights"][records["step"] <= max(UNTRAINED, self.store.expired_through)] = 0
         return records

@@ -1,6 +1,7 @@
 """One step's bags for one bank, resolved to rows on the device: pooling forward, gradients back."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,12 +11,23 @@ from app.embedding.distinct import Bags
 from app.embedding.reference import DeviceBags, TorchBackend
 
 
+class Learning(NamedTuple):
+    """The rows that a step updates."""
+
+    slots: np.ndarray
+    device_slots: Tensor
+    gradients: Tensor
+    noise: Tensor | None
+
+
 class Lookup:
     """Making one copies the bags to the device. `resolve` then says where their rows are."""
 
     def __init__(self, backend: TorchBackend, bags: Bags) -> None:
         self.rows, self.ids_by_feature = bags.rows, bags.ids.lengths.sum(axis=0)
         self._backend, self._host_offsets = backend, bags.ids.offsets
+        self.admitted: np.ndarray | None = None
+        """Which of the distinct rows are trained, if not all."""
         upload = backend.streams.ids.upload
         self._offsets, self._row_of_id = upload(self._host_offsets), upload(bags.rows.row_of_id)
         self._weights = None if bags.ids.weights is None else upload(bags.ids.weights)
@@ -37,6 +49,15 @@ class Lookup:
     def gradients(self) -> Tensor:
         """Each distinct row's gradient, summed over the step so far."""
         return torch.zeros(len(self.slots), self._source.shape[1], device=self._source.device)
+
+    @cached_property
+    def learning(self) -> Learning:
+        """Once all gradients have been accumulated."""
+        if self.admitted is None:
+            return Learning(self.slots, self.device_slots, self.gradients, self.noise)
+        chosen = self._backend.streams.compute.upload(np.flatnonzero(self.admitted))
+        noise = None if self.noise is None else self.noise[chosen]
+        return Learning(self.slots[self.admitted], self.device_slots[chosen], self.gradients[chosen], noise)
 
     def pool(self, start: int, stop: int) -> Tensor:
         """The sums of these samples' bags: [samples, features, dim]."""

@@ -13,6 +13,7 @@ import torch
 
 from app.background import ClosedError
 from app.config import Config
+from app.embedding.admission import Admission
 from app.embedding.backends import choose_backend
 from app.embedding.banks import Bank, CacheSize, Reuse, divide_cache
 from app.embedding.cache import Cache
@@ -24,6 +25,7 @@ from app.embedding.snapshot import Snapshot
 from app.errors import InputError
 from app.sizes import format_size
 from app.storage.disk import Disk
+from app.storage.layout import UNTRAINED
 from app.storage.precision import widen
 from app.storage.store import Store
 from app.streams import Mark
@@ -77,6 +79,15 @@ class Shard:
             cache for cache in self.caches if cache.bank.features and (first or not cache.bank.replicated)
         ]
         self._own_tables = np.isin(np.arange(len(config.tables)), [t for c in self.own_caches for t in c.bank.tables])
+        self.folder, self.admissions = (
+            folder,
+            {
+                feature.table_number: Admission(feature.table.admit_after, feature.table.admit_counters)
+                for bank in banks
+                for feature in bank.features
+                if feature.table.admit_after > 1
+            },
+        )
         self._counts = {name: np.zeros(len(config.tables), np.int64) for name in COUNTERS}
         self._in_flight: deque[Prefetched] = deque()
         self._cancelled, self._loaders = False, ThreadPoolExecutor(_LOADERS, "load")
@@ -165,16 +176,33 @@ class Shard:
                 f"A cache of {format_size(self._cache_size)} does not fit in memory. Lower storage.cache_size."
             ) from None
 
+    def begin(self, prefetched: Prefetched) -> None:
+        """Settles which of the step's ids have a row. Only now, so that the lookahead has no say in it."""
+        for cache, lookup in zip(self.caches, prefetched.lookups, strict=True):
+            guarded = self.admissions.keys() & set(cache.bank.tables.tolist()) if self.admissions else set()
+            if not guarded and cache.store.expired_through < 0:
+                continue
+            rows, steps = lookup.rows, cache.tier.steps[lookup.slots]
+            without_row, admitted = steps <= max(UNTRAINED, cache.store.expired_through), np.ones(len(rows), bool)
+            stale, counts = without_row & (steps != UNTRAINED), np.bincount(rows.row_of_id) if guarded else steps
+            for table in guarded:
+                asking = np.flatnonzero(without_row & (rows.tables == table))
+                admitted[asking], stale[asking] = self.admissions[table].admit(rows.ids[asking], counts[asking]), True
+            if stale.any():
+                cache.renew(lookup.slots[stale], admitted[stale])
+            lookup.admitted = None if admitted.all() else admitted
+
     def update(self, prefetched: Prefetched, scale: torch.Tensor | float, lr_factor: float) -> None:
         """Applies the gradients that the step's lookups have accumulated, and frees its rows for eviction."""
         compute = self.backend.streams.compute
         for cache, lookup in zip(self.caches, prefetched.lookups, strict=True):
             if not cache.bank.frozen:
-                cache.tier.before_change(lookup.slots)
-                rows = cache.tier.weights, cache.tier.state, lookup.device_slots, lookup.gradients
-                update = Update(cache.bank.embedding, prefetched.step, scale, lr_factor, lookup.noise)
+                slots, device_slots, gradients, noise = lookup.learning
+                cache.tier.before_change(slots)
+                rows = cache.tier.weights, cache.tier.state, device_slots, gradients
+                update = Update(cache.bank.embedding, prefetched.step, scale, lr_factor, noise)
                 compute.run(functools.partial(self.backend.update, *rows, update))
-                self.count_rows(cache.mark_trained(lookup.slots, prefetched.step))
+                cache.mark_trained(slots, prefetched.step)
         for name, counts in prefetched.counts.items():
             self._counts[name] += counts
         prefetched.trained.set_result(compute.mark())
@@ -195,13 +223,11 @@ class Shard:
     def _see_every_update(self) -> None:
         self.backend.streams.rows.wait(self.backend.streams.compute.mark())
 
-    def count_rows(self, tables: np.ndarray) -> None:
-        """Notes rows that have just been trained or loaded for the first time."""
-        self._counts["rows"] += self._tally(tables)
-
     def counters(self) -> np.ndarray:
         """Totals so far: [COUNTERS, tables]."""
         counts = {name: x if name == "lookups" else x * self._own_tables for name, x in self._counts.items()}
+        for cache in self.own_caches:
+            counts["rows"] = counts["rows"] + cache.census.rows
         for cache in self.caches:
             counts["ssd_read_bytes"] = counts["ssd_read_bytes"] + cache.store.read_bytes
             counts["ssd_write_bytes"] = counts["ssd_write_bytes"] + cache.store.write_bytes

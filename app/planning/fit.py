@@ -90,6 +90,10 @@ def find_shortfalls(forecast: Forecast, machines: Sequence[Machine], saved_bytes
     """What does not fit with the fewest rows, and what does not with the expected rows."""
     profile = forecast.profile
     shares = np.minimum(profile.fewest_rows(forecast.samples) / np.maximum(forecast.used, 1e-9), 1)
+    # The forecast has a row for every id, so it sets no lower bound where rows are turned away or expire.
+    shares *= [
+        table.admit_after == 1 and not table.expire_after_steps for table in forecast.plan.config.tables.values()
+    ]
     fewest = Forecast(forecast.plan, replace(profile, popularity=profile.popularity * shares[:, None]))
     certain = [*_cache_shortfalls(forecast, machines), *_shortfalls(fewest, machines, saved_bytes, "at least")]
     return certain, list(_shortfalls(forecast, machines, saved_bytes, "about"))

@@ -29,6 +29,7 @@ class Costs:
         self._totals = np.array([lookups, lookups + self._rows.sum() + self._bags.sum(), self.bytes.sum()]) + 1e-9
         # Every copy updates every row, so copies pay where a step has few rows for its bags.
         self.worth_copying = (self._rows * len(topology.trainers) < self._bags) & (self.bytes <= _MOST_COPIED_BYTES)
+        self.worth_copying &= [table.admit_after == 1 for table in tables]
 
     def load(self, table: int, place: Place) -> np.ndarray:
         load, ranks, count = np.zeros((self._ranks, 3)), list(place.ranks), len(place.ranks)

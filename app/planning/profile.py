@@ -13,9 +13,8 @@ from app.data.files import GroupReader
 from app.data.groups import RowGroup
 from app.data.order import windows
 from app.embedding.distinct import Distinct
-from app.hashing import derive_seed, permutation
+from app.hashing import PARTITIONS, derive_seed, partitions_of, permutation
 from app.planning.popularity import RATES, fewest_ids, fit_popularity
-from app.sharding.plan import PARTITIONS, partitions_of
 
 SAMPLE_IDS = 2**22
 _FIRST_ROWS, _STREAMS, _BLOCKS = 64, 16, 32

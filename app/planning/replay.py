@@ -11,9 +11,8 @@ from app.data.groups import RowGroup
 from app.data.reader import Reader
 from app.embedding.distinct import Distinct
 from app.embedding.slots import Slots
-from app.hashing import GOLDEN, U64
+from app.hashing import GOLDEN, U64, partitions_of
 from app.planning.forecast import Forecast, Traffic
-from app.sharding.plan import partitions_of
 from app.storage.index import Index
 
 _MOST_IDS, _MOST_STEPS, _MOST_CACHE_STEPS = 2**27, 2000, 100_000

@@ -31,7 +31,7 @@ def plan_run(config: Config, hosts: int = 1) -> dict[str, Any]:
     device = torch.device("cuda" if config.cluster.device != "cpu" and torch.cuda.is_available() else "cpu")
     topology, machines = like_this_machine(config, hosts, device)
     names = topology.hosts
-    dataset = open_dataset(config, list_files("data.train", config.data.train))
+    dataset = open_dataset(config, list_files("data.train", config.data.train), config.fitted)
     config, groups, pretrained = dataset.config, dataset.train, dataset.pretrained
     profile = take_profile(config, groups, pretrained)
     plan = make_plan(config, topology, profile)  # From the sample that `embank train` takes.

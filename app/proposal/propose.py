@@ -29,7 +29,9 @@ class Proposal:
 
 def propose(sample: Sample, train: Sequence[str], evaluation: Sequence[str], threshold: float | None) -> Proposal:
     data: dict[str, Any] = {"train": _one_or_all(train)}
-    data |= {"eval": _one_or_all(evaluation)} if evaluation else {"holdout": 0.1 if sample.rows_at_least < 10**6 else 0.01}
+    data |= (
+        {"eval": _one_or_all(evaluation)} if evaluation else {"holdout": 0.1 if sample.rows_at_least < 10**6 else 0.01}
+    )
     proposal = Proposal({"data": data, "tables": {}}, left_out=dict(sample.unreadable))
     proposal.notes["data", "holdout"] = "a seeded share to evaluate on; for later data, set eval in its place"
     if sample.data.columns:
@@ -74,7 +76,10 @@ def _read(sample: Sample, proposal: Proposal) -> dict[str, Values]:
         data["list_separator"], proposal.notes["data", "list_separator"] = separator, f"found in {listed:.200}"
     if not (separator or comma):
         return columns
-    return {name: Values(name, sample.columns[name], separator, bool(comma and commas[name] is not False)) for name in columns}
+    return {
+        name: Values(name, sample.columns[name], separator, bool(comma and commas[name] is not False))
+        for name in columns
+    }
 
 
 def _label(values: Values, threshold: float | None, proposal: Proposal) -> np.ndarray:
@@ -89,7 +94,9 @@ def _label(values: Values, threshold: float | None, proposal: Proposal) -> np.nd
     if threshold is None and not (set(distinct) <= {0, 1} or set(distinct) <= {-1, 1}):
         if len(distinct) == 1 or set(distinct) == {-1, 0, 1}:
             raise InputError(f"--label: {name!r} holds {distinct.tolist()}. Say which are positive with --threshold.")
-        threshold = float(min(distinct[1:][:: len(distinct) // 200 + 1], key=lambda x: abs(np.mean(numbers >= x) - 0.5)))
+        threshold = float(
+            min(distinct[1:][:: len(distinct) // 200 + 1], key=lambda x: abs(np.mean(numbers >= x) - 0.5))
+        )
         proposal.notes["data", "label_threshold"] = "a guess that halves the samples: check it"
     if threshold is not None:
         data.setdefault("label_threshold", {})[name] = threshold
@@ -106,7 +113,9 @@ def _pair_weights(columns: dict[str, Values]) -> dict[str, str]:
         complete = len(amounts.numbers) == amounts.lengths.sum() and amounts.numbers.min() >= 0
         if complete and (len(np.unique(amounts.lengths[amounts.lengths > 0])) > 1 or amounts.words & WEIGHT_WORDS):
             beside = (x for x in lists if not is_amount(x) and np.array_equal(x.lengths, amounts.lengths))
-            if ids := max((x for x in beside if x.name not in pairs), key=lambda x: len(x.words & amounts.words), default=None):
+            if ids := max(
+                (x for x in beside if x.name not in pairs), key=lambda x: len(x.words & amounts.words), default=None
+            ):
                 pairs[ids.name] = columns.pop(amounts.name).name
     return pairs
 

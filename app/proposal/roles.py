@@ -6,13 +6,15 @@ import numpy as np
 
 from app.proposal.values import Values
 
-ID_WORDS = set(
-    """id uid uuid key code zip sku hash token category cat type kind class genre tag year month day weekday hour
-    user item product movie ad site app device campaign country city region history hist seq""".split()
-)
+ID_WORDS = {
+    *("id", "uid", "uuid", "key", "code", "zip", "sku", "hash", "token", "history", "hist", "seq"),
+    *("category", "cat", "type", "kind", "class", "genre", "tag", "year", "month", "day", "weekday", "hour"),
+    *("user", "item", "product", "movie", "ad", "site", "app", "device", "campaign", "country", "city", "region"),
+}
 WEIGHT_WORDS = {"weight", "rating", "dwell", "time", "count", "score", "duration", "second", "quantity", "value"}
 _AMOUNT_WORDS = WEIGHT_WORDS | {"n", "num", "cnt", "age", "price", "amount", "total", "sum", "mean", "length", "before"}
 _TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "created", "updated", "at", "epoch"}
+_ROW_WORDS = {"index", "idx", "row", "line", "unnamed"}
 _FEW, _ENOUGH_ROWS = 20, 50
 
 
@@ -32,9 +34,9 @@ def reason_to_leave_out(values: Values, labels: dict[str, np.ndarray]) -> str | 
         for name, label in labels.items():
             if _gives_away(values, label):
                 return f"it gives the label {name!r} away, like a copy of it"
-    # It may start again in each file. An id that merely cycles is told by its name.
+    # If it starts again, only its name tells a number in each file from a count for each user.
     counts_up = len(numbers) == rows > _FEW and np.mean(np.diff(numbers) == 1) > 0.95
-    if counts_up and (len(values.counts) == rows or not values.words & ID_WORDS):
+    if counts_up and (len(values.counts) == rows or values.words & _ROW_WORDS):
         return "it is a row number"
     if values.is_time or (values.words & _TIME_WORDS and len(numbers) and numbers.min() > 10**8):
         return "it is a time, and later data has later times"

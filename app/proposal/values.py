@@ -24,7 +24,11 @@ class Values:
         for piece in pieces:
             if is_text(piece.type):
                 piece = pc.if_else(pc.equal(trimmed := pc.utf8_trim_whitespace(piece), ""), None, trimmed)
-                piece = pc.replace_substring_regex(piece, r"^([-+]?\d+),(\d+([eE][-+]?\d+)?)$", r"\1.\2") if comma else piece
+                piece = (
+                    pc.replace_substring_regex(piece, r"^([-+]?\d+),(\d+([eE][-+]?\d+)?)$", r"\1.\2")
+                    if comma
+                    else piece
+                )
             try:
                 lists = split_lists(piece, separator)
             except BadValueError as error:

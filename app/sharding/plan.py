@@ -7,28 +7,7 @@ import numpy as np
 
 from app.config import Config
 from app.embedding.banks import Bank, banks_of
-from app.hashing import U64, mix
-from app.jit import kernel
-
-PARTITIONS = 1024
-
-
-@kernel
-def partition_of(row_id: int) -> np.int64:
-    return np.int64(mix(U64(row_id)) % U64(PARTITIONS))
-
-
-@kernel
-def _partitions_of(ids: np.ndarray) -> np.ndarray:
-    partitions = np.empty(len(ids), np.int64)
-    for i in range(len(ids)):
-        partitions[i] = partition_of(ids[i])
-    return partitions
-
-
-def partitions_of(ids: np.ndarray) -> np.ndarray:
-    """The virtual partition that each id hashes to."""
-    return _partitions_of(np.require(ids, requirements=["C", "A", "W"]))
+from app.hashing import PARTITIONS
 
 
 @dataclass(frozen=True)

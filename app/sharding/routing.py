@@ -9,8 +9,9 @@ from app.collectives import Channel
 from app.data.batch import Jagged, offsets_of
 from app.data.order import Cut
 from app.embedding.distinct import Bags, Distinct
+from app.hashing import partition_of
 from app.jit import kernel
-from app.sharding.plan import Plan, partition_of
+from app.sharding.plan import Plan
 
 
 class Router:

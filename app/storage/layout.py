@@ -8,7 +8,8 @@ import numpy as np
 UNTRAINED = -1
 """The step of a row that bulk init or prefetch merely made."""
 PRETRAINED = 0
-"""The step of a row that `init_from` loaded. Training steps count from 1."""
+"""The step of a row that `init_from` loaded, unless the run was warm-started. Training steps count from 1."""
+NOTHING_EXPIRED = UNTRAINED - 1
 
 CHECKSUM_BYTES = 4
 _HEADER = [("checksum", "<u4"), ("table", "<i4"), ("id", "<i8"), ("step", "<i4")]

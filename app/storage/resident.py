@@ -11,6 +11,7 @@ class ResidentState:
     def __init__(self, width: int) -> None:
         self._index = Index(max_load=0.8, growth=1.25)
         self._state, self._steps = np.zeros((0, width), np.float32), np.zeros(0, np.int32)
+        self._free = np.empty(0, np.int64)
 
     def write(self, records: np.ndarray) -> None:
         """Keeps the state of those that have been trained. That of the others is zero."""
@@ -20,13 +21,20 @@ class ResidentState:
     def _put(self, tables: np.ndarray, ids: np.ndarray, steps: np.ndarray, state: np.ndarray) -> None:
         rows = self._index.get(tables, ids)
         new = np.flatnonzero(rows < 0)
-        rows[new] = len(self._index) + np.arange(len(new))
+        reused = self._free[: len(new)]
+        rows[new] = np.append(reused, len(self._index) + np.arange(len(reused), len(new)))
+        self._free = self._free[len(new) :]
         self._index.put(tables[new], ids[new], rows[new])
         if len(self._index) > len(self._state):
             # In place: the allocator remaps a large block instead of copying it.
             self._state.resize((len(self._index) * 9 // 8, self._state.shape[1]), refcheck=False)
             self._steps.resize(len(self._state), refcheck=False)
         self._state[rows], self._steps[rows] = state, steps
+
+    def remove(self, tables: np.ndarray, ids: np.ndarray) -> None:
+        rows = self._index.get(tables, ids)
+        self._index.remove(tables, ids)
+        self._free = np.append(self._free, rows[rows >= 0])
 
     def read(self, whole: np.ndarray, chosen: np.ndarray) -> None:
         """Fills in the state of the chosen records that have any."""
@@ -36,7 +44,7 @@ class ResidentState:
     def copy_after(self, step: int) -> "ResidentState":
         """The state of the rows that were trained after this step."""
         copy = ResidentState(self._state.shape[1])
-        copy._index.reserve(int(np.count_nonzero(self._steps[: len(self._index)] > step)))
+        copy._index.reserve(int(np.count_nonzero(self._steps > step)))
         for tables, ids, rows in self._index.items():
             changed = self._steps[rows] > step
             copy._put(tables[changed], ids[changed], self._steps[rows[changed]], self._state[rows[changed]])

@@ -9,7 +9,7 @@ from app.copying import bytes_of, copy_rows
 from app.storage.disk import Disk
 from app.storage.frozen import FrozenStore
 from app.storage.index import Index
-from app.storage.layout import RowLayout
+from app.storage.layout import NOTHING_EXPIRED, RowLayout
 from app.storage.log import MAX_SEGMENTS, POSITION_BITS, Log
 from app.storage.resident import ResidentState
 from app.storage.segment import checksums
@@ -34,6 +34,8 @@ class Store:
         self._reads: list[threading.Event] = []
         self._live = np.zeros(MAX_SEGMENTS, np.int64)
         self._min_segment = max(1, min_segment_bytes // self._record.itemsize)
+        self.expired_through = NOTHING_EXPIRED
+        """Rows of this step or an earlier one may be dropped at any time. Any thread may raise it."""
         self.read_bytes, self.write_bytes = np.zeros(tables, np.int64), np.zeros(tables, np.int64)
 
     def __len__(self) -> int:
@@ -43,16 +45,18 @@ class Store:
         return self._index.get(tables, ids) >= 0
 
     def write(self, whole: np.ndarray) -> None:
-        if self._resident is not None:
-            self._resident.write(whole)
         for start in range(0, len(whole), self._log.chunk):
             records = whole[start : start + self._log.chunk]
             if self._resident is not None:
+                self._resident.write(records)
                 records = bytes_of(records)[:, : self._record.itemsize].flatten().view(self._record)
             records["checksum"] = checksums(records)
             self._append(records)
             while self._log.records > MAX_RECORDS_PER_ROW * len(self) + self._min_segment:
                 self._compact(min(self._log.segments, key=self._live_share))
+        if self.expired_through > NOTHING_EXPIRED:
+            for number in [n for n, segment in self._log.segments.items() if segment.last_step <= self.expired_through]:
+                self._compact(number)
 
     def read(self, whole: np.ndarray, skip: np.ndarray | bool = False) -> np.ndarray:
         """Fills in the records whose table and id are stored, and returns which those are."""
@@ -103,6 +107,12 @@ class Store:
         for number in list(self._log.segments):
             self._log.delete(number)
 
+    def _forget(self, number: int, tables: np.ndarray, ids: np.ndarray) -> None:
+        self._index.remove(tables, ids)
+        self._live[number] -= len(ids)
+        if self._resident is not None:
+            self._resident.remove(tables, ids)
+
     def _append(self, records: np.ndarray) -> None:
         places = self._log.append(records, max(self._min_segment, len(self) // _SEGMENT_SHARE))
         before = self._index.put(records["table"], records["id"], places)
@@ -117,7 +127,7 @@ class Store:
         return self._live[number] / self._log.segments[number].records
 
     def _compact(self, number: int) -> None:
-        """Moves a segment's live records to the end of the log, and deletes it."""
+        """Moves a segment's live records, unless they have expired, to the end of the log, and deletes it."""
         self._log.seal(number)
         first = number << POSITION_BITS
         stop = first + self._log.segments[number].records
@@ -127,7 +137,10 @@ class Store:
             places = np.arange(start, min(start + self._log.chunk, stop))
             records = self._log.read(places)
             self.read_bytes += self._bytes_by_table(records["table"])
-            self._append(records.compress(self._index.get(records["table"], records["id"]) == places))
+            live = self._index.get(records["table"], records["id"]) == places
+            if (expired := live & (records["step"] <= self.expired_through)).any():
+                self._forget(number, records["table"][expired], records["id"][expired])
+            self._append(records.compress(live & ~expired))
         for read in self._reads:
             read.wait()
         self._log.delete(number)

@@ -2,15 +2,15 @@
 
 import math
 import time
-from typing import Any
 
 from rich import progress
 from rich.console import Console
 from rich.text import Text
 
+from app.metrics.report import in_words
 from app.sizes import format_size
 from app.text_tables import make_table, percent
-from app.tracking.events import Evaluating, Event, Preloading, Progress, Saved, Started, Summary, hit_rate
+from app.tracking.events import Evaluated, Evaluating, Event, Preloading, Progress, Saved, Started, Summary, hit_rate
 
 _LINE_SECONDS = 10
 
@@ -51,8 +51,10 @@ class ConsoleSink:
                 self._samples, self._seconds = event.samples, event.seconds
                 loss = sum(event.losses) / len(event.losses)
                 self._show("Training", event.step, event.steps, f"loss {loss:.4f}, {rate:,.0f} samples/s")
-            case Evaluating():
+            case Evaluating(last=True):
                 self._show("Evaluating", event.step, event.steps, "")
+            case Evaluated():
+                self.say(f"Step {event.step:,}: " + "\n".join(in_words(event.metrics)))
             case Summary():
                 self._stop_bars()
                 self._summarise(event)
@@ -85,12 +87,7 @@ class ConsoleSink:
             f"Trained {summary.steps:,} steps on {summary.samples:,} samples, "
             f"at {summary.samples_per_second:,.0f} samples/s."
         )
-        if (scores := summary.eval) is not None:
-            self.say(f"Eval {_scores(scores)}, on {scores['samples']:,} samples.")
-            for label, own in scores.get("labels", {}).items():
-                self.say(f"  {label}: {_scores(own)}.")
-
-
-def _scores(scores: dict[str, Any]) -> str:
-    auc = "undefined (one label only)" if scores["auc"] is None else f"{scores['auc']:.4f}"
-    return f"AUC {auc}, log loss {scores['logloss']:.4f}"
+        if summary.stopped_at > summary.steps:
+            self.say(f"That is the best checkpoint. Training went on to step {summary.stopped_at:,}.")
+        if summary.eval is not None:
+            self.say("Eval " + "\n".join(in_words(summary.eval)))

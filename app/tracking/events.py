@@ -17,6 +17,8 @@ class Started:
     shards: list[dict[str, Any]]
     placement: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each table's `sharding` and `ranks`."""
+    first_step: int = 0
+    """Of the checkpoint that the run was warm-started from."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,14 @@ class Progress:
 class Evaluating:
     step: int
     steps: int
+    last: bool = True
+    """Whether training is over."""
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    step: int
+    metrics: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -65,9 +75,11 @@ class Summary:
     world_sizes: list[int]
     tables: dict[str, dict[str, int]]
     skipped_rows: int = 0
+    stopped_at: int = 0
+    """The last step that was trained. With early stopping, `steps` is the best."""
 
 
-Event = Started | Saved | Preloading | Progress | Evaluating | Summary
+Event = Started | Saved | Preloading | Progress | Evaluating | Evaluated | Summary
 
 
 class Sink(Protocol):

@@ -18,7 +18,7 @@ from app.uris import last_part, without_credentials
 _BATCH_METRICS, _BATCH_PARAMS = 1000, 100  # MLflow's limits
 _MAX_QUEUED = 500_000
 _RETRY_SECONDS = 2
-_RUN_TAG = "embank.run"
+RUN_TAG = "embank.run"
 _ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     # The client would retry for minutes. This thread does the retrying, and can be told to stop.
@@ -31,6 +31,12 @@ _ENVIRONMENT = {
 log = logging.getLogger(__name__)
 
 
+def configure_client() -> None:
+    """Before MLflow is imported."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+
+
 class _GaveUpError(Exception):
     """The run is over, and the server is still not taking requests."""
 
@@ -39,8 +45,7 @@ class MlflowSink:
     """`run` finds the MLflow run again after a restart. `close` waits up to `patience` seconds for what is queued."""
 
     def __init__(self, config: Config, uri: str, run: str, patience: float = 60) -> None:
-        for name, value in _ENVIRONMENT.items():
-            os.environ.setdefault(name, value)
+        configure_client()
         self.run_id: str | None = None
         self._config, self._uri, self._name, self._patience = config, uri, run, patience
         self._series = Series(config.mlflow.every_seconds)
@@ -90,10 +95,10 @@ class MlflowSink:
         name = self._config.mlflow.experiment
         experiment = client.get_experiment_by_name(name)
         experiment_id = experiment.experiment_id if experiment else client.create_experiment(name)
-        for run in client.search_runs([experiment_id], f"tags.`{_RUN_TAG}` = '{self._name}'", max_results=1):
+        for run in client.search_runs([experiment_id], f"tags.`{RUN_TAG}` = '{self._name}'", max_results=1):
             client.update_run(run.info.run_id, status="RUNNING")
             return run
-        return client.create_run(experiment_id, tags={_RUN_TAG: self._name}, run_name=last_part(self._config.run_dir))
+        return client.create_run(experiment_id, tags={RUN_TAG: self._name}, run_name=last_part(self._config.run_dir))
 
     def _log_params(self, client: Any, run: Any) -> None:
         """A param cannot change, so the value that a resumed run has instead becomes a tag."""

@@ -28,13 +28,15 @@ class RunFiles:
         match event:
             case Started():
                 members = {"workers": event.workers, "shards": event.shards, "placement": event.placement}
-                self._update(step=event.step, samples=event.samples, checkpoint_step=event.step or None, **members)
+                saved = event.step if event.step > event.first_step else None
+                self._update(step=event.step, samples=event.samples, checkpoint_step=saved, **members)
             case Progress():
                 self._update(step=event.step, samples=event.samples)
             case Saved():
                 self._update(checkpoint_step=event.step)
             case Summary():
                 self.summary = event
+                self._update(checkpoint_step=event.steps)
 
     def close(self, status: str) -> None:
         self._closing.set()

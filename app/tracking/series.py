@@ -8,7 +8,7 @@ from typing import Any
 
 from app.config import Config
 from app.config.convert import to_tree
-from app.tracking.events import Event, Progress, Started, Summary, hit_rate
+from app.tracking.events import Evaluated, Event, Progress, Started, Summary, hit_rate
 from app.uris import without_credentials
 
 Point = tuple[str, float, int]
@@ -37,6 +37,13 @@ def params_of(config: Config) -> dict[str, str]:
     return dict(leaves(to_tree(config), ()))
 
 
+def _evaluation(metrics: dict[str, Any], step: int) -> list[Point]:
+    scores = {name: value for name, value in metrics.items() if name != "labels"}
+    for label, own in metrics.get("labels", {}).items():
+        scores |= {f"{safe_name(label)}/{name}": value for name, value in own.items() if name != "samples"}
+    return [(f"eval/{name}", value, step) for name, value in scores.items() if value is not None]
+
+
 class Series:
     """The loss is logged for every step. Rates cover the time since they were last logged."""
 
@@ -51,10 +58,9 @@ class Series:
     def points(self, event: Event) -> list[Point]:
         points: list[Point] = []
         if isinstance(event, Summary):
-            scores = dict(event.eval or {})
-            for label, own in scores.pop("labels", {}).items():
-                scores |= {f"{safe_name(label)}/{name}": own[name] for name in ("auc", "logloss")}
-            points += [(f"eval/{name}", value, event.steps) for name, value in scores.items() if value is not None]
+            points += _evaluation(event.eval or {}, event.steps)
+        elif isinstance(event, Evaluated):
+            points += _evaluation(event.metrics, event.step)
         if isinstance(event, Started | Progress):
             first = event.step - len(event.losses) + 1
             points += [("train/loss", loss, step) for step, loss in enumerate(event.losses, first)]

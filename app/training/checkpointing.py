@@ -5,14 +5,15 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from app.checkpoint.archive import Archive, Attempt
 from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import History, Manifest
+from app.checkpoint.manifest import Descent, History, Manifest
 from app.checkpoint.mirror import Mirror
-from app.checkpoint.restore import restore_rows
+from app.checkpoint.restore import Origin
 from app.checkpoint.resumable import check_settings
 from app.checkpoint.saver import Lineage, Saver
 from app.collectives import Channel, World
@@ -52,8 +53,16 @@ class Checkpointer:
             self.resumed = self._archive.manifest(names[0]) if names else None
         if self.resumed:
             check_settings(job.settings, self.resumed.settings, job.config.run_dir)
-        self.history = self.resumed.history if self.resumed else History()
-        lineage = Lineage(attempt, job.settings, job.data, job.config)
+        self.origin, self.history, descent = None, History(), Descent()
+        if self.resumed:
+            self.origin = Origin(self._archive, self.resumed, list(job.config.tables), host.mirror)
+            self.history, descent = self.resumed.history, self.resumed.descent
+        elif warm := job.warm_start:
+            source = Archive(Folder(warm.location, job.config.cluster.timeout_seconds))
+            self.origin = Origin(source, warm.manifest, warm.tables)
+            self.history, descent = warm.history, warm.descent(job.config)
+        self.first_step = descent.first_step
+        lineage = Lineage(attempt, job.settings, job.data, job.config, descent)
         self._saver = Saver(self._archive, lineage, self.resumed, channel, host.mirror, self._committed)
         self._saved_at = 0.0
         self.world_sizes: list[int] = []
@@ -64,16 +73,13 @@ class Checkpointer:
                 for group in (members[: world.trainers], members[world.first_shard :])
             )
             places, past = dict(zip(job.config.tables, map(dataclasses.asdict, plan.places), strict=True)), self.history
-            emit(Started(past.step, past.samples, past.losses, past.tables, workers, shards, places))
+            emit(Started(past.step, past.samples, past.losses, past.tables, workers, shards, places, self.first_step))
 
     def restore_dense(self, dense: DenseModel) -> None:
-        if self.resumed:
-            with self._archive.explaining_damage():
-                dense.load(self._archive.read_dense(self.resumed))
-
-    def restore_rows(self, plan: Plan, rank: int, shard: Shard) -> Iterator[int]:
-        if self.resumed:
-            yield from restore_rows(self._archive, self.resumed, plan, rank, shard, self._host.mirror)
+        if origin := self.origin:
+            with origin.archive.explaining_damage():
+                content = origin.archive.read_whole(origin.manifest.dense)
+            dense.load(content, origin.manifest.settings["train.optimizer"], strict=self.resumed is not None)
 
     def start_clock(self) -> None:
         self._saved_at = time.monotonic()
@@ -95,6 +101,9 @@ class Checkpointer:
         self._host.save.clear()
         self._saver.start(history, shard, dense.save() if self._first and dense else b"")
         self._saved_at = time.monotonic()
+
+    def go_back(self, step: int, evaluations: list[dict[str, Any]]) -> History:
+        return self._saver.go_back(step, evaluations)
 
     def wait(self) -> None:
         self._saver.wait()

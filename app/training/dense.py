@@ -44,7 +44,7 @@ class DenseModel:
         self._changes = _views(changes, self._at_step_start)
         for parameter, view in zip(self._parameters, _views(self._gradients, self._parameters), strict=True):
             parameter.grad = view
-        kind = config.train.optimizer
+        self._kind = kind = config.train.optimizer
         self.optimizer: torch.optim.Optimizer | None = None
         if self._parameters:
             options: dict[str, Any] = {"fused": True} if kind in ("adam", "adamw") else {}
@@ -99,33 +99,36 @@ class DenseModel:
         # Copies, since safetensors refuses tensors that share memory, as tied weights do.
         return safetensors.torch.save({name: x.to("cpu", copy=True).contiguous() for name, x in tensors.items()})
 
-    def load(self, content: bytes) -> None:
+    def load(self, content: bytes, optimizer: str, strict: bool) -> None:
         """The learning rate stays the config's."""
-        tensors = load_model(self.model, content)
+        tensors, left_out = load_model(self.model, content, strict)
         for name, before in zip(self._statistics, self._at_step_start, strict=True):
             before.copy_(self.model.get_buffer(name))
-        if self.optimizer is not None:
+        if self.optimizer is not None and optimizer == self._kind:
             by_name: dict[str, dict[str, Tensor]] = {}
             for name, tensor in tensors.items():
                 _, key, parameter = name.split("/", 2)
-                by_name.setdefault(parameter, {})[key] = tensor
+                if parameter not in left_out:
+                    by_name.setdefault(parameter, {})[key] = tensor
             whole = self.optimizer.state_dict()
             whole["state"] |= {index: by_name[name] for index, name in enumerate(self._names) if name in by_name}
             self.optimizer.load_state_dict(whole)
 
 
-def load_model(model: nn.Module, content: bytes) -> dict[str, Tensor]:
-    """Loads what `DenseModel.save` wrote. Returns the optimizer's tensors."""
+def load_model(model: nn.Module, content: bytes, strict: bool = True) -> tuple[dict[str, Tensor], list[str]]:
+    """Loads what `DenseModel.save` wrote. Returns the optimizer's tensors, and the model's that found no match."""
     tensors = safetensors.torch.load(content)
     weights = {name.removeprefix("model/"): tensors.pop(name) for name in list(tensors) if name.startswith("model/")}
+    own = model.state_dict()
+    left_out = [name for name, tensor in own.items() if name not in weights or weights[name].shape != tensor.shape]
     try:
-        model.load_state_dict(weights)
+        model.load_state_dict(weights if strict else own | {name: weights[name] for name in own.keys() - left_out})
     except RuntimeError as error:
         raise InputError(
             f"The model's code no longer fits the checkpoint: {' '.join(str(error).split())} "
             "Undo that to resume, or set another run.dir to train from the start."
         ) from None
-    return tensors
+    return tensors, left_out
 
 
 def squared_norm(tensor: Tensor) -> Tensor:

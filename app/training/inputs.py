@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from app.data.batch import Jagged
 from app.data.reader import Share
 from app.embedding.lookup import Lookup
 from app.embedding.shard import Prefetched
@@ -39,19 +38,10 @@ class Copier:
         batch = share.batch
         scales: list[Tensor | None] = [None] * len(self._columns)
         if self._is_mean.any():
-            every = np.where(self._is_mean, _reciprocal_totals(batch.ids), np.float32(1))
+            every = np.where(self._is_mean, batch.ids.mean_scales(), np.float32(1))  # Before routing splits the bags.
             for bank, columns in enumerate(self._columns):
                 if self._is_mean[columns].any():
                     scales[bank] = self._stream.upload(every[:, columns, None])
         dense, labels = self._stream.upload(batch.dense), self._stream.upload(batch.labels)
         weights = self._stream.upload(batch.weights) if batch.weights.shape[1] else None
         return Step(share, dense, labels, weights, scales, [self._stream.mark()])
-
-
-def _reciprocal_totals(ids: Jagged) -> np.ndarray:
-    """One over each bag's length or total weight, taken before routing splits the bag. Zero stays zero."""
-    totals: np.ndarray = ids.lengths
-    if ids.weights is not None:
-        bag_of_id = np.repeat(np.arange(totals.size), ids.lengths.ravel())
-        totals = np.bincount(bag_of_id, ids.weights, totals.size).reshape(totals.shape)
-    return np.divide(1, totals, out=np.zeros(totals.shape), where=totals != 0).astype(np.float32)

@@ -16,9 +16,16 @@ class Pipeline:
     The last stage runs up to `lookahead` steps ahead of the caller, and each other one step ahead of the next.
     """
 
-    def __init__(self, source: Iterable[Any], stages: Mapping[str, Callable[[Any], Any]], lookahead: int) -> None:
-        self.waits = dict.fromkeys([READ, *stages], 0.0)
+    def __init__(
+        self,
+        source: Iterable[Any],
+        stages: Mapping[str, Callable[[Any], Any]],
+        lookahead: int,
+        waits: dict[str, float] | None = None,
+    ) -> None:
+        self.waits = {} if waits is None else waits
         """Seconds that the caller has waited, by the stage that held the step it was waiting for."""
+        self.waits.update(dict.fromkeys([READ, *stages], 0.0) | self.waits)
         self._threads = [Background(_stamped(source), 1, READ)]
         for name, stage in stages.items():
             ahead = lookahead if len(self._threads) == len(stages) else 1

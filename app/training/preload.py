@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
+from app.checkpoint.restore import restore_counters, restore_rows
 from app.collectives import Channel
 from app.data.pretrained import read_pretrained
 from app.embedding.cache import Cache
 from app.embedding.shard import Shard
 from app.errors import InputError
-from app.sharding.plan import Plan, partitions_of
-from app.storage.layout import PRETRAINED, UNTRAINED
+from app.hashing import partitions_of
+from app.sharding.plan import Plan
+from app.storage.layout import UNTRAINED
 from app.storage.precision import narrow
 from app.tracking.events import Preloading
 from app.training.checkpointing import Checkpointer
@@ -31,6 +33,10 @@ class Preloader:
 
     def run(self, report: Callable[[Preloading], None]) -> None:
         """Ranks meet twice a second to add up their progress, so that none waits long for another."""
+        for cache in self._shard.caches:
+            cache.expire(self._checkpointer.history.step)
+        if origin := self._checkpointer.origin:
+            restore_counters(origin, self._plan, self._channel.rank, self._shard)
         total = sum(map(self._rows_to_write, range(len(self._tables))))
         if not total:
             return
@@ -54,16 +60,17 @@ class Preloader:
 
     def _rows_to_write(self, number: int) -> int:
         name = self._tables[number][0]
-        if self._checkpointer.resumed:
+        if name in self._checkpointer.history.tables:
             return max(self._checkpointer.history.tables[name]["rows"], self._bulk_rows(number))
         return max(sum(group.rows for group in self._job.pretrained.get(name, [])), self._bulk_rows(number))
 
     def _chunks(self) -> Iterator[int]:
-        yield from self._checkpointer.restore_rows(self._plan, self._channel.rank, self._shard)
+        if origin := self._checkpointer.origin:
+            yield from restore_rows(origin, self._plan, self._channel.rank, self._shard)
         for cache in self._shard.caches:
             chunk = max(1, (self._bulk_bytes or _DEFAULT_CHUNK_BYTES) // cache.bank.layout.row_bytes)
             for number in np.unique(cache.bank.tables).tolist():
-                if not self._checkpointer.resumed:
+                if self._tables[number][0] not in self._checkpointer.history.tables:
                     yield from self._load(cache, number, chunk)
                 yield from self._initialise(cache, number, chunk)
 
@@ -78,8 +85,8 @@ class Preloader:
                 raise InputError(
                     f"{table.init_from} has the id {repeated[0]} more than once. Keep one row for each id."
                 )
-            _write(cache, tables, ids, weights[mine], PRETRAINED)
-            self._shard.count_rows(tables)
+            _write(cache, tables, ids, weights[mine], step := self._checkpointer.first_step)
+            cache.census.add(tables, np.full(len(ids), step))
             yield len(ids) * (cache in self._shard.own_caches)
 
     def _initialise(self, cache: Cache, number: int, chunk: int) -> Iterator[int]:

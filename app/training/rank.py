@@ -70,9 +70,12 @@ def _plan(job: Job, world: World, device: torch.device) -> tuple[Forecast, list[
 
 
 def finish(trainer: Trainer, job: Job) -> Summary:
-    """Evaluates. A collective, and the first rank's summary is the whole one."""
-    metrics = trainer.evaluate() if job.eval else None
-    history, sizes = trainer.meter.history(), trainer.checkpointer.world_sizes
+    """Evaluates, or goes back to the best checkpoint. A collective, and the first rank's summary is the whole one."""
+    best, sizes = trainer.stopping.best, trainer.checkpointer.world_sizes
+    if best:
+        metrics, history = best["metrics"], trainer.checkpointer.go_back(best["step"], trainer.stopping.results)
+    else:
+        metrics, history = trainer.evaluate() if job.eval else None, trainer.meter.history()
     return Summary(
         steps=history.step,
         samples=history.samples,
@@ -83,6 +86,7 @@ def finish(trainer: Trainer, job: Job) -> Summary:
         world_sizes=sizes,
         tables=history.tables,
         skipped_rows=job.skipped_rows,
+        stopped_at=trainer.stopping.results[-1]["step"] if best else history.step,
     )
 
 

@@ -60,7 +60,8 @@ class SparseModel:
             totals = self._trainers.sum(torch.cat(copies))
             for gradients, total in zip(copies, totals.split(list(map(len, copies))), strict=True):
                 gradients.copy_(total)
-        return sum(squared_norm(lookup.gradients) for bank, lookup in trained if self._rank == 0 or not bank.replicated)
+        counted = (lookup for bank, lookup in trained if self._rank == 0 or not bank.replicated)
+        return sum(squared_norm(lookup.learning.gradients) for lookup in counted)
 
     def _samples(self, bank: Bank, step: Step, round_: int) -> tuple[int, int]:
         """A replicated bank pools this rank's samples alone."""

@@ -108,6 +108,11 @@ def _start_local() -> Any:
             os.environ.pop(name, None)
 
 
+def alive_nodes() -> list[Node]:
+    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [Node(node.get("CPU", 0), node.get("GPU", 0)) for node in resources]
+
+
 @contextmanager
 def connect(config: ClusterConfig) -> Iterator[Placement]:
     try:
@@ -118,9 +123,7 @@ def connect(config: ClusterConfig) -> Iterator[Placement]:
     try:
         if context.dashboard_url:
             log.info("Ray dashboard: http://%s", context.dashboard_url)
-        resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        nodes = [Node(node.get("CPU", 0), node.get("GPU", 0)) for node in resources]
-        if not (placement := place(config, nodes)).fits:
+        if not (placement := place(config, nodes := alive_nodes())).fits:
             log.warning("%s Waiting for the cluster to grow.", _shortfall(config, placement, nodes))
         yield placement
     finally:

@@ -16,7 +16,7 @@ def _disposable_folder() -> Path | None:
     return Path.cwd().resolve() if (job.get("runtime_env") or {}).get("working_dir") else None
 
 
-def _refuse_if_disposable(key: str, path: str, example: str) -> None:
+def refuse_if_disposable(key: str, path: str, example: str) -> None:
     if (folder := _disposable_folder()) and Path(path).resolve().is_relative_to(folder):
         raise InputError(
             f"{key} is {path}, inside the job's working directory, a copy that Ray deletes afterwards. "
@@ -27,7 +27,7 @@ def _refuse_if_disposable(key: str, path: str, example: str) -> None:
 def check_run_dir(config: Config) -> None:
     if is_uri(config.run_dir):
         return
-    _refuse_if_disposable("run.dir", config.run_dir, "/mnt/shared/runs/first")
+    refuse_if_disposable("run.dir", config.run_dir, "/mnt/shared/runs/first")
     nearest = next(path for path in (Path(config.run_dir), *Path(config.run_dir).parents) if os.path.exists(path))
     try:
         tempfile.TemporaryFile(dir=nearest).close()
@@ -43,7 +43,7 @@ def tracking_uri(config: Config) -> str:
             raise InputError("There is no lasting local folder for MLflow's file. Set mlflow.tracking_uri.")
         return f"sqlite:///{folder}/mlflow.db"
     if uri.startswith("sqlite:///"):
-        _refuse_if_disposable("mlflow.tracking_uri", uri.removeprefix("sqlite:///"), "sqlite:////mnt/shared/mlflow.db")
+        refuse_if_disposable("mlflow.tracking_uri", uri.removeprefix("sqlite:///"), "sqlite:////mnt/shared/mlflow.db")
     elif uri.startswith("file:") or ("://" not in uri and uri != "databricks"):
         raise InputError(
             f"The tracking URI {uri!r} names a folder, which MLflow no longer supports. "

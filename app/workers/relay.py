@@ -77,7 +77,7 @@ class Relay:
         self.failure = self.failure or news.failure
         for event in news.events:
             if isinstance(event, Started | Progress | Evaluating):
-                self._training = isinstance(event, Progress)
+                self._training = isinstance(event, Progress) or (isinstance(event, Evaluating) and not event.last)
             elif isinstance(event, Saved) and self._nodes is not None:
                 self._nodes.saved()
             self.started = True

@@ -3,6 +3,7 @@
 import shutil
 from contextlib import ExitStack
 
+import pyarrow.parquet as pq
 import pytest
 from pyarrow import fs
 
@@ -10,8 +11,13 @@ from app.checkpoint.folder import Folder
 from app.checkpoint.inspection import inspect_run
 from app.data.discovery import list_files
 from app.errors import StorageError, TransientError
+from app.filesystems import open_file
+from app.serving.exporting import export
+from app.serving.scoring import predict, score_here
+from app.serving.trained import Trained
 from app.tracking.events import Progress, Saved
 from app.training.checkpointing import Host
+from tests.support.formats import FORMATS
 from tests.support.ranks import assert_same_bits
 from tests.support.s3 import Bucket
 
@@ -66,3 +72,16 @@ def test_training_goes_on_through_an_outage_and_the_upload_is_retried(bucket, un
     trained = undisturbed(f"run.dir={bucket.uri('second')}", "mlflow.every_seconds=0", host_of=outage)
     assert [event.step for event in trained.events if isinstance(event, Saved)] == [5, 20]
     assert_same_bits(undisturbed(f"run.dir={bucket.uri('second')}"), trained)
+
+
+def test_text_is_trained_on_exported_and_scored_all_on_s3(bucket, undisturbed, data, tmp_path):
+    Folder(bucket.uri("text")).write("day=1/rows.csv.gz", FORMATS["csv.gz"](pq.read_table(data / "b.parquet")))
+    undisturbed(f"run.dir={bucket.uri('second')}", f"data.train={bucket.uri('text')}")
+    undisturbed(f"run.dir={tmp_path}/run")
+    export(Trained.find(bucket.uri("second")), bucket.uri("model"), tmp_path)
+    predict(
+        Trained.find(bucket.uri("model")), bucket.uri("text"), bucket.uri("out/a.parquet"), [], tmp_path, score_here
+    )
+    predict(Trained.find(f"{tmp_path}/run"), str(data), f"{tmp_path}/a.parquet", [], tmp_path, score_here)
+    assert list_files("DATA", [bucket.uri("out")]) == [bucket.uri("out/a.parquet")]
+    assert pq.read_table(open_file(bucket.uri("out/a.parquet"))) == pq.read_table(tmp_path / "a.parquet")

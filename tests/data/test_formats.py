@@ -91,9 +91,9 @@ def test_headerless_text_takes_its_names_from_the_config_and_a_header_that_match
     text_file(tmp_path, "1\t5\n0\t6\n", "day_0")
     text_file(tmp_path, "y\tid\n1\t7\n", "day_1")
     assert bags_of(read(tmp_path / "day_*", {"columns": ["y", "id"]})) == [[5], [6], [7]]
-    with pytest.raises(InputError, match="has no column 'y'.*name its columns in data.columns"):
+    with pytest.raises(InputError, match=r"has no column 'y'.*name its columns in data.columns"):
         read(tmp_path / "day_0")
-    with pytest.raises(InputError, match="data.columns has 3 names, but the lines of .*day_0 have 2 cells"):
+    with pytest.raises(InputError, match=r"data.columns has 3 names, but the lines of .*day_0 have 2 cells"):
         read(tmp_path / "day_0", {"columns": ["y", "id", "more"]})
 
 
@@ -106,7 +106,10 @@ def test_a_column_that_looks_numeric_for_many_chunks_may_turn_to_words(tmp_path,
 
 
 @settings(max_examples=30)
-@given(st.lists(st.text('ab,"\n é', min_size=1, max_size=6).map(lambda x: f"<{x}>"), min_size=1, max_size=12), st.integers(1, 30))
+@given(
+    st.lists(st.text('ab,"\n é', min_size=1, max_size=6).map(lambda x: f"<{x}>"), min_size=1, max_size=12),
+    st.integers(1, 30),
+)
 def test_quoted_cells_survive_any_cut_into_chunks(cells, chunk):
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows([("y", "id"), *((1, cell) for cell in cells)])
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
@@ -117,7 +120,9 @@ def test_quoted_cells_survive_any_cut_into_chunks(cells, chunk):
 @pytest.mark.parametrize("kind", ["parquet", "csv", "orc"])
 def test_a_spark_folder_s_partitions_are_features(tmp_path, kind):
     table = pa.table({"y": [1, 0, 1], "id": [1, 2, 3], "day": [5, 5, 6], "Site Name": ["a/b=c", None, "x"]})
-    ds.write_dataset(table, tmp_path / "out", format="parquet", partitioning=["day", "Site Name"], partitioning_flavor="hive")
+    ds.write_dataset(
+        table, tmp_path / "out", format="parquet", partitioning=["day", "Site Name"], partitioning_flavor="hive"
+    )
     for path in list((tmp_path / "out").rglob("*.parquet")):
         save(pq.ParquetFile(path).read(), path.parent, kind, "part-1")
         path.write_bytes(b"")
@@ -131,7 +136,9 @@ def test_a_spark_folder_s_partitions_are_features(tmp_path, kind):
 @pytest.mark.parametrize("kind", ["parquet", "feather", "orc", "jsonl"])
 def test_struct_fields_go_by_dotted_name(tmp_path, kind):
     user = [{"id": 5, "geo": {"x": 0.5}}, None, {"id": None, "geo": None}]
-    table = pa.table({"y": [1, 0, 1], "user": user, "cart": [[{"sku": 1}, None, {"sku": 2}], None, []], "a.b": [7, 8, 9]})
+    table = pa.table(
+        {"y": [1, 0, 1], "user": user, "cart": [[{"sku": 1}, None, {"sku": 2}], None, []], "a.b": [7, 8, 9]}
+    )
     tables = {"t": {"dim": 2, "features": ["user.id", "cart.sku", "a.b"]}}
     batch = read(save(table, tmp_path, kind), {"dense": ["user.geo.x"]}, tables)
     assert [bags_of(batch, i) for i in range(3)] == [[[5], [], []], [[1, 2], [], []], [[7], [8], [9]]]
@@ -144,7 +151,8 @@ def test_a_copy_is_used_again_until_its_file_changes_or_it_is_damaged(tmp_path):
         return Path(copy.folder, copy.parts[0].name)
 
     path = text_file(tmp_path, "y,id\n1,5\n")
-    assert (first := part()) == part()
+    first = part()
+    assert part() == first
     first.write_bytes(first.read_bytes()[:-1])
     assert part() != first
     os.utime(text_file(tmp_path, "y,id\n1,6\n"), (1, 1))

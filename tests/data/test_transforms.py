@@ -72,7 +72,7 @@ def test_a_resumed_run_uses_what_the_checkpoint_fitted(tmp_path, monkeypatch):
     assert len(Archive(Folder(f"{tmp_path}/run")).latest().fitted.boundaries["cost"]) == 4
     monkeypatch.setattr(fitting, "SAMPLE_ROWS", 16)
     assert_same_bits(train(tree, *options, run, keys=keys), whole)
-    with pytest.raises(InputError, match="tables.item.last was null and is now 2"):
+    with pytest.raises(InputError, match=r"tables.item.last was null and is now 2"):
         train(tree, *options, run, "tables.item.last=2")
 
 
@@ -113,7 +113,7 @@ def test_skipping_bad_rows_reads_as_the_file_without_them_and_counts_them(tmp_pa
     assert dataset.skipped_rows == 5
     for training in (True, False):
         np.testing.assert_equal(samples_in(dataset, training).arrays(), samples_in(expected, training).arrays())
-    with pytest.raises(InputError, match="row 4504, column 'x': inf.*makes 5 bad rows, and data.max_bad_rows is 4"):
+    with pytest.raises(InputError, match=r"row 4504, column 'x': inf.*makes 5 bad rows, and data.max_bad_rows is 4"):
         dataset_of(dirty, data | {"max_bad_rows": 4})
     with pytest.raises(InputError, match="row 4403: it has 2 cells"):
         dataset_of(dirty, data)

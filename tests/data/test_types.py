@@ -20,7 +20,10 @@ from tests.support.plain import id_of
 WORDS = st.text(max_size=12) | st.integers(-(2**64), 2**65).map(str)
 DAYS = st.dates(datetime.date(1900, 1, 1), datetime.date(2200, 1, 1))
 NUMBERS = {
-    **{pa.from_numpy_dtype(kind): st.integers(np.iinfo(kind).min, np.iinfo(kind).max) for kind in map(np.dtype, "bBhHiIlL")},
+    **{
+        pa.from_numpy_dtype(kind): st.integers(np.iinfo(kind).min, np.iinfo(kind).max)
+        for kind in map(np.dtype, "bBhHiIlL")
+    },
     pa.bool_(): st.booleans(),
     pa.float32(): st.integers(-(2**24), 2**24).map(float),
     pa.float64(): st.integers(-(2**53), 2**53).map(float),
@@ -61,7 +64,9 @@ def as_lists(bags):
 
 
 def python_id(value):
-    return id_of(value.decode() if isinstance(value, bytes) else f"{value:%Y-%m-%d}" if hasattr(value, "day") else value)
+    return id_of(
+        value.decode() if isinstance(value, bytes) else f"{value:%Y-%m-%d}" if hasattr(value, "day") else value
+    )
 
 
 @settings(max_examples=400)
@@ -76,17 +81,28 @@ def test_ids_of_any_type_read_as_in_python(column, last):
 @given(columns(NUMBERS, width=2))
 def test_vectors_of_any_type_read_as_in_python(column):
     def number(x):
-        return np.nan if x is None else x.toordinal() - datetime.date(1970, 1, 1).toordinal() if hasattr(x, "day") else float(x)
+        return (
+            np.nan
+            if x is None
+            else x.toordinal() - datetime.date(1970, 1, 1).toordinal()
+            if hasattr(x, "day")
+            else float(x)
+        )
 
     array, rows = column
     expected = np.array([list(map(number, row or [None, None])) for row in rows], np.float32).reshape(-1, 2)
     np.testing.assert_allclose(to_vectors(array, 2), expected, rtol=2e-7)
 
 
-@given(st.lists(st.none() | st.lists(st.none() | st.integers(-(2**63), 2**64 - 1) | st.text(max_size=6), max_size=4)), st.sampled_from([repr, json.dumps]))
+@given(
+    st.lists(st.none() | st.lists(st.none() | st.integers(-(2**63), 2**64 - 1) | st.text(max_size=6), max_size=4)),
+    st.sampled_from([repr, json.dumps]),
+)
 def test_lists_printed_by_python_or_json_read_back(rows, spell):
     text = pa.array([None if row is None else spell(row) for row in [[0], *rows]], pa.string())[1:]
-    assert as_lists(to_bags(split_lists(text, None))) == [[id_of(x) for x in row or [] if x is not None] for row in rows]
+    assert as_lists(to_bags(split_lists(text, None))) == [
+        [id_of(x) for x in row or [] if x is not None] for row in rows
+    ]
 
 
 @given(st.lists(st.text("ab1|: ", max_size=9)), st.sampled_from(["|", "::", " "]))

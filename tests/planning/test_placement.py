@@ -3,8 +3,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from app.config import build_config
+from app.hashing import partitions_of
 from app.planning.placement import make_plan
-from app.sharding.plan import Topology, partitions_of
+from app.sharding.plan import Topology
 from app.training.job import prepare_job
 from benchmarks.workload import Workload
 

@@ -21,7 +21,10 @@ def propose(path, label, columns=(), threshold=None):
 
 def shop():
     rng = np.random.default_rng(0)
-    clicked, history = rng.integers(2, size=ROWS), [(rng.zipf(1.3, n) % 500).tolist() for n in rng.integers(5, size=ROWS)]
+    clicked, history = (
+        rng.integers(2, size=ROWS),
+        [(rng.zipf(1.3, n) % 500).tolist() for n in rng.integers(5, size=ROWS)],
+    )
     return pa.table(
         {
             "index": np.arange(ROWS),
@@ -80,7 +83,9 @@ def test_its_config_trains_on_criteo_s_raw_text(tmp_path):
     labels = rng.random(ROWS) < np.where(picks[:, 0] % 2, 0.9, 0.1)
     cells = np.column_stack([counts.astype(str), np.char.mod("%08x", codes)])
     cells[rng.random(cells.shape) < 0.1] = ""
-    (tmp_path / "day_0").write_text("".join(f"{int(y)}\t" + "\t".join(row) + "\n" for y, row in zip(labels, cells, strict=True)))
+    (tmp_path / "day_0").write_text(
+        "".join(f"{int(y)}\t" + "\t".join(row) + "\n" for y, row in zip(labels, cells, strict=True))
+    )
     tree, _ = propose(tmp_path / "day_0", "clicked")
     assert tree["data"]["dense"] == [f"I{k}" for k in range(1, 14)]
     assert list(tree["tables"]) == [f"C{k}" for k in range(1, 27)]
@@ -94,12 +99,19 @@ def test_the_command_writes_a_config_that_trains_on_avazu_s_text(tmp_path):
     huge = rng.integers(2**63, 2**64, ROWS, np.uint64)
     columns = {"id": huge, "click": rng.integers(2, size=ROWS), "hour": 14102100 + np.arange(ROWS) // 100}
     columns |= {"C1": rng.choice([1002, 1005], ROWS), "site_id": rng.choice(["1fbe01fe", "85e75100", "00123456"], ROWS)}
-    pd.DataFrame(columns | {"device_id": huge[0] + np.arange(ROWS, dtype=np.uint64) * 7 % 50}).to_csv(tmp_path / "train.gz", index=False)
+    pd.DataFrame(columns | {"device_id": huge[0] + np.arange(ROWS, dtype=np.uint64) * 7 % 50}).to_csv(
+        tmp_path / "train.gz", index=False
+    )
     done = embank("init", "train.gz", "--label", "click", "--output", "run.yaml", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, "")
     tree = parse_yaml((tmp_path / "run.yaml").read_text(), "run.yaml")
     tables = train(tree, f"data.train={tmp_path / tree['data']['train']}").summary.tables
-    assert {name: counts["rows"] for name, counts in tables.items()} == {"hour": 20, "C1": 2, "site_id": 3, "device_id": 50}
+    assert {name: counts["rows"] for name, counts in tables.items()} == {
+        "hour": 20,
+        "C1": 2,
+        "site_id": 3,
+        "device_id": 50,
+    }
     with pytest.raises(InputError, match="exists, and may hold your changes"):
         save_config("other", tmp_path / "run.yaml")
 

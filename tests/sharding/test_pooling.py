@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from app.collectives import Channel
-from app.sharding.plan import Place, partitions_of
+from app.hashing import partitions_of
+from app.sharding.plan import Place
 from tests.support.clicks import write
 from tests.support.ranks import train
 

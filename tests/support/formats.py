@@ -73,7 +73,7 @@ def dataset_of(path, data=None, tables=None, overrides=()):
         "train": {"batch_size": 10**7},
     }
     config = build_config(tree, overrides)
-    return open_dataset(config, list_files("data.train", config.data.train))
+    return open_dataset(config, list_files("data.train", config.data.train), config.fitted)
 
 
 def samples_in(dataset, training=True):
@@ -87,4 +87,6 @@ def read(path, data=None, tables=None, overrides=()):
 
 def bags_of(batch, feature=0):
     offsets, features = batch.ids.offsets, batch.ids.lengths.shape[1]
-    return [batch.ids.values[offsets[at] : offsets[at + 1]].tolist() for at in range(feature, len(offsets) - 1, features)]
+    return [
+        batch.ids.values[offsets[at] : offsets[at + 1]].tolist() for at in range(feature, len(offsets) - 1, features)
+    ]

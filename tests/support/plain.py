@@ -1,5 +1,7 @@
 """The model that Embank must produce, in plain PyTorch and Python. It shares no code with `app`."""
 
+import collections
+
 import pyarrow.parquet as pq
 import torch
 import xxhash
@@ -62,6 +64,7 @@ class PlainModel:
         self.lr, decay = tree["train"].get("lr", 0.001), tree["train"].get("weight_decay")
         self.optimizer = optimizer(self.model.parameters(), self.lr, **({"weight_decay": decay} if decay else {}))
         self.rows, self.first, self.second, self.losses = {}, {}, {}, []
+        self.sightings, self.last_used = collections.Counter(), {}
 
     def logits(self, samples, row_of):
         pooled = {}
@@ -84,8 +87,15 @@ class PlainModel:
 
     def step(self, samples):
         used = {}
+        for name, column in self.features.values():
+            keys = ((name, row_id) for sample in samples for row_id, _ in bag(sample, column, None))
+            self.sightings.update(key for key in keys if key not in self.rows)
 
         def row_of(name, row_id):
+            if (name, row_id) not in self.rows and self.sightings[name, row_id] < self.tables[name].get(
+                "admit_after", 1
+            ):
+                return 0
             if (name, row_id) not in self.rows:
                 self.rows[name, row_id] = first_value(0, name, row_id, self.tables[name]["dim"])
             return used.setdefault((name, row_id), self.rows[name, row_id].clone().requires_grad_())
@@ -106,6 +116,11 @@ class PlainModel:
             rule = self.embedding | self.tables[key[0]]
             move = self.direction(rule, key, row.grad) + rule.get("weight_decay", 0) * self.rows[key]
             self.rows[key] = self.rows[key] - rule["lr"] * self.factor(self.embedding) * move
+            self.last_used[key], self.sightings[key] = len(self.losses), 0
+        for key, step in list(self.last_used.items()):
+            if len(self.losses) - step == self.tables[key[0]].get("expire_after_steps"):
+                for kept in (self.rows, self.first, self.second, self.last_used):
+                    kept.pop(key, None)
 
     def factor(self, section):
         """By PyTorch's own schedulers. A decay needs `decay_steps`."""

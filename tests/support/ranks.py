@@ -65,7 +65,7 @@ def rows_of(trainer, keys):
         tables = np.array([numbers[name] for name, _ in wanted], np.int32)
         found = cache.peek(tables, np.array([row_id for _, row_id in wanted], np.int64))
         for key, record in zip(wanted, found, strict=True):
-            if record["step"] != UNTRAINED:
+            if record["step"] > max(UNTRAINED, cache.store.expired_through):
                 yield key, (widen(record["weights"], cache.bank.layout.dtype), record["state"].copy())
 
 

@@ -134,9 +134,9 @@ def test_running_out_of_gpu_memory_names_the_settings_to_lower(run, monkeypatch)
 def test_a_steady_step_never_waits_for_the_gpu(run, expected, monkeypatch):
     real = Trainer._train_step
 
-    def watched(trainer, step, steps):
+    def watched(trainer, step):
         torch.cuda.set_sync_debug_mode("error" if 5 < step.share.step < 12 else "default")
-        return real(trainer, step, steps)
+        return real(trainer, step)
 
     monkeypatch.setattr(Trainer, "_train_step", watched)
     try:

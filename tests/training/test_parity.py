@@ -245,7 +245,7 @@ def test_evaluation_agrees_with_scikit_learn_and_makes_no_row(data, tmp_path, de
         keys={*expected.rows, *every_user},
         device=device,
     )
-    assert trained.summary.eval == {
+    assert {name: trained.summary.eval[name] for name in ("auc", "logloss", "samples")} == {
         "auc": pytest.approx(roc_auc_score(labels, logits), abs=1e-6),
         "logloss": pytest.approx(log_loss(labels, 1 / (1 + np.exp(-logits))), abs=TOLERANCE),
         "samples": 121,

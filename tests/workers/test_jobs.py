@@ -4,10 +4,15 @@ import json
 import shutil
 import subprocess
 
+import pyarrow.parquet as pq
 import pytest
 
+from app.serving.exporting import export
+from app.serving.scorer import Scorer
+from app.serving.trained import Trained
 from tests.support.clicks import click_config, write_clicks
 from tests.support.plain import PlainModel
+from tests.support.ranks import train
 from tests.support.servers import BIN, ROOT, embank, environment, ray_head
 
 pytestmark = pytest.mark.ray
@@ -75,3 +80,16 @@ def test_a_failure_on_one_worker_ends_the_run_with_its_message(cluster, project,
     assert "storage.cache_size is too small: step 1 needs" in done.stderr
     assert "Traceback" not in done.stderr
     assert not list((tmp_path / "ssd").iterdir())
+
+
+def test_scoring_on_the_cluster_keeps_the_order_and_the_scores(cluster, project, tmp_path):
+    train(click_config(project / "train.parquet"), f"run.dir={tmp_path}/run")
+    export(Trained.find(f"{tmp_path}/run"), f"{tmp_path}/model", tmp_path)
+    command = "predict", tmp_path / "model", "train.parquet", tmp_path / "spread.parquet", "--keep", "item", "price"
+    done = embank(*command, "--workers", 2, cwd=project, **cluster)
+    assert (done.returncode, "Scoring on 2 worker(s)" in done.stderr) == (0, True), done.stderr
+    rows, spread = pq.read_table(project / "train.parquet"), pq.read_table(tmp_path / "spread.parquet")
+    assert spread.drop_columns("score") == rows.select(["item", "price"])
+    assert spread["score"].to_numpy() == pytest.approx(
+        Scorer(tmp_path / "model").predict(rows)["score"].to_numpy(), abs=1e-6
+    )

@@ -52,10 +52,11 @@ class Delimited(Source):
             if line.strip()
             for delimiter in data.delimiter or _DELIMITERS
         ]
-        self.header = self._find_header(splits, data.columns or expected) if splits else None
+        self.header = self._find_header(splits, expected) if splits else None
 
     def _find_header(self, splits: list[Header], expected: Sequence[str]) -> Header:
-        wanted, given = set(map(loosely, expected)), self._data.columns
+        given = self._data.columns
+        wanted = set(map(loosely, given or expected))
 
         def fit(split: Header) -> tuple[int, bool, int]:
             # A title's words may include a column's name, so spaces part the cells only if nothing else does.
@@ -64,14 +65,18 @@ class Delimited(Source):
             return matches if matches > 1 or not spaced else 0, not spaced, sum(map(bool, split.names))
 
         best = max(splits, key=fit)
-        if not given or fit(best)[0] == len(wanted):
+        if not given or fit(best)[0] >= min(len(wanted), 2):
             return best if fit(best)[0] else max((x for x in splits if x.lines == splits[0].lines), key=fit)
-        if not (fitting := [split for split in splits if len(split.names) == len(given)]):
+        unlabelled = [name for name in given if name in expected or name not in self._data.labels]  # For scoring.
+        fitting = (
+            Header(x.delimiter, names, 0) for names in (given, unlabelled) for x in splits if len(x.names) == len(names)
+        )
+        if not (header := next(fitting, None)):
             raise InputError(
                 f"data.columns has {len(given)} names, but the lines of {self.path} have {len(best.names)} cells. "
                 "Name every column, or set data.delimiter."
             )
-        return Header(fitting[0].delimiter, given, 0)
+        return header
 
     def names(self) -> list[str]:
         return self.header.names if self.header else []
@@ -113,13 +118,16 @@ class Delimited(Source):
     def _parse(self, text: str, header: Header, first: int) -> tuple[pa.Table, np.ndarray, int]:
         """The cells, each row's number, and the next chunk's first. A row of empty cells is no row."""
         invalid: list[Any] = []
+
+        def skip(row: Any) -> str:
+            invalid.append(row)
+            return "skip"
+
         content, names = text.encode(), list(map(str, range(len(header.names))))
         table = arrow_csv.read_csv(
             pa.BufferReader(content),
             arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(content) + 2),
-            arrow_csv.ParseOptions(
-                header.delimiter, newlines_in_values=True, invalid_row_handler=lambda row: invalid.append(row) or "skip"
-            ),
+            arrow_csv.ParseOptions(delimiter=header.delimiter, newlines_in_values=True, invalid_row_handler=skip),
             arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
         parsed, counted = np.ones((2, len(table) + len(invalid)), bool)

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from app.config.schema import DataConfig
 from app.data.columns import Column, Names
 from app.data.discovery import reading
-from app.data.formats.cells import Reject, to_lists
+from app.data.formats.cells import SHORT_INTEGER, Reject, to_lists
 from app.data.formats.source import Source
 from app.data.formats.streams import open_text, read_lines
 from app.data.records import Records
@@ -88,7 +88,7 @@ class JsonLines(Source):
     def _array(self, column: Column, values: list[Any], reject: Reject) -> pa.Array:
         if column.role == "raw":
             texts = [value if value is None or type(value) is str else json.dumps(value) for value in values]
-            integers = all(re.fullmatch(r"-?(0|[1-9]\d*)", text) for text in texts if text is not None)
+            integers = all(re.fullmatch(SHORT_INTEGER, text) for text in texts if text is not None)
             self._integers[column.field] = self._integers.get(column.field, True) and integers
             return pa.array([text and text.encode(errors="replace").decode() for text in texts], pa.string())
         with suppress(pa.ArrowTypeError, pa.ArrowInvalid, UnicodeError):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import log_loss, roc_auc_score
 
 from app.collectives import Channel
-from app.training.metrics import BinaryMetrics
+from app.metrics.binary import BinaryMetrics
 from tests.support.ranks import on_threads
 
 
@@ -28,6 +28,8 @@ def test_workers_with_three_two_and_no_batches_score_everything():
     assert measure([[batch] * 3, [batch] * 2, []]) == {
         "auc": 1,
         "logloss": pytest.approx(np.log1p(np.exp(-1))),
+        "normalized_entropy": pytest.approx(np.log1p(np.exp(-1)) / np.log(2)),
+        "calibration": pytest.approx(1),
         "samples": 10,
     }
 

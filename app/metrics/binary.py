@@ -1,8 +1,4 @@
-"""AUC and log loss over all ranks, in bounded memory."""
-
-import statistics
-from collections.abc import Sequence
-from typing import Any
+"""One label's AUC, log loss, normalised entropy and calibration."""
 
 import numpy as np
 import torch
@@ -19,13 +15,15 @@ class BinaryMetrics:
         self._max_bins, self._dropped_bits = max_bins, 0
         self._parts = [(np.empty(0, np.uint32), np.empty((0, 2)))]  # (keys, [negatives, positives])
         self._pending = 0
-        self._loss = 0.0
+        self._sums = np.zeros(3)  # Samples, and the weighted loss and probability.
 
-    def add(self, logits: np.ndarray, labels: np.ndarray) -> None:
-        self._loss += float(np.logaddexp(0, np.where(labels == 1, -logits, logits).astype(np.float64)).sum())
+    def add(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray | float = 1) -> None:
+        exact = logits.astype(np.float64)
+        losses, chances = np.logaddexp(0, np.where(labels == 1, -exact, exact)), np.exp(-np.logaddexp(0, -exact))
+        self._sums += len(logits), (losses * weights).sum(), (chances * weights).sum()
         bits = (logits.astype(np.float32) + np.float32(0)).view(np.uint32)  # Adding 0 turns -0 into 0.
         keys = np.where(bits >> 31 == 1, ~bits, bits | np.uint32(2**31))  # Ordered as the floats are.
-        self._parts.append((keys, np.stack([1 - labels, labels], axis=1, dtype=np.float64)))
+        self._parts.append((keys, np.stack([(1 - labels) * weights, labels * weights], axis=1, dtype=np.float64)))
         self._pending += len(keys)
         if self._pending > self._max_bins:
             self._merge()
@@ -43,32 +41,26 @@ class BinaryMetrics:
         self._parts, self._pending = [(keys[firsts], np.add.reduceat(counts, firsts))], 0
 
     def compute(self, channel: Channel) -> dict[str, float | None] | None:
-        """A collective. The first rank gets the result. The AUC is None if only one label occurs."""
+        """A collective. The first rank gets the result. A metric that needs both labels is None without them."""
         self._merge()
         message: list[np.ndarray] = [*self._parts[0], np.array([self._dropped_bits])]
         received = channel.swap_arrays(
             [[part if rank == 0 else part[:0] for part in message] for rank in range(channel.size)]
         )
-        loss = channel.sum(torch.tensor([self._loss], dtype=torch.float64)).item()
+        samples, loss, expected = channel.sum(torch.tensor(self._sums)).tolist()
         if channel.rank != 0:
             return None
         self._parts = [(keys, counts.reshape(-1, 2)) for keys, counts, _ in received]
         self._dropped_bits = max(int(bits[0]) for *_, bits in received)
         self._merge()
         negatives, positives = self._parts[0][1].T
-        samples, pairs = int(negatives.sum() + positives.sum()), negatives.sum() * positives.sum()
-        wins = positives @ (np.cumsum(negatives) - negatives / 2)
-        return {"auc": float(wins / pairs) if pairs else None, "logloss": loss / samples, "samples": samples}
-
-
-def combined(names: Sequence[str], each: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """With several labels: the means, and each label's own metrics under `labels`."""
-    if len(each) == 1:
-        return each[0]
-    aucs = [scores["auc"] for scores in each if scores["auc"] is not None]
-    return {
-        "auc": statistics.fmean(aucs) if aucs else None,
-        "logloss": statistics.fmean(scores["logloss"] for scores in each),
-        "samples": each[0]["samples"],
-        "labels": dict(zip(names, each, strict=True)),
-    }
+        no, yes = float(negatives.sum()), float(positives.sum())
+        wins, both = positives @ (np.cumsum(negatives) - negatives / 2), no * yes > 0
+        entropy = float(yes * np.log1p(no / yes) + no * np.log1p(yes / no)) if both else 0
+        return {
+            "auc": float(wins / (no * yes)) if both else None,
+            "logloss": loss / ((no + yes) or 1),
+            "normalized_entropy": loss / entropy if both else None,
+            "calibration": expected / yes if yes else None,
+            "samples": int(samples),
+        }

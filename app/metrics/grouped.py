@@ -1,0 +1,89 @@
+"""Grouped AUC: each group's own, averaged by the groups' weights. The samples wait on disk."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import torch
+
+from app.collectives import Channel, World
+from app.hashing import GOLDEN, U64
+from app.metrics.binary import BinaryMetrics
+from app.storage.disk import disk_errors
+
+_SAMPLE = np.dtype([("group", "<i8"), ("logit", "<f4"), ("label", "<f4"), ("weight", "<f4")])
+_MOST_SORTED, _PILES = 2**21, 16
+
+
+class GroupedAuc:
+    def __init__(self, channel: Channel, folder: Path, most_sorted: int = _MOST_SORTED) -> None:
+        self._channel, self._folder, self._most = channel, folder, most_sorted
+        self._file = self._new_file()
+
+    def _new_file(self) -> IO[bytes]:
+        with disk_errors(self._folder, "write to"):
+            return tempfile.TemporaryFile(dir=self._folder)
+
+    def add(self, groups: np.ndarray, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
+        """A collective, which brings each group's samples to one rank."""
+        samples = np.empty(len(groups), _SAMPLE)
+        samples["group"], samples["logit"], samples["label"], samples["weight"] = groups, logits, labels, weights
+        ranks = (_spread(samples) >> U64(32)) % U64(self._channel.size)
+        outgoing = [[samples[ranks == rank].view(np.uint8)] for rank in range(self._channel.size)]
+        with disk_errors(self._folder, "write to"):
+            self._file.writelines(content.data for (content,) in self._channel.swap_arrays(outgoing))
+
+    def compute(self) -> float | None:
+        """A collective. Groups that have one class count for nothing."""
+        with disk_errors(self._folder, "write to"):
+            total, weight = self._channel.sum(torch.from_numpy(self._sums(self._file, 0))).tolist()
+        return total / weight if weight else None
+
+    def _chunks(self, file: IO[bytes]) -> Iterator[np.ndarray]:
+        file.seek(0)
+        while content := file.read(self._most * _SAMPLE.itemsize):
+            yield np.frombuffer(content, _SAMPLE)
+
+    def _sums(self, file: IO[bytes], depth: int) -> np.ndarray:
+        """Of the weighted AUCs and of the weights. What is too much to sort is dealt into piles by group."""
+        with file:
+            if file.tell() <= self._most * _SAMPLE.itemsize:
+                return sum(map(_sums_of, self._chunks(file)), np.zeros(2))
+            first = next(self._chunks(file))["group"][0]
+            if all((chunk["group"] == first).all() for chunk in self._chunks(file)):
+                return self._of_one_group(file)
+            piles = [self._new_file() for _ in range(_PILES)]
+            for chunk in self._chunks(file):
+                chosen = (_spread(chunk) >> U64(60 - 4 * depth)) % U64(_PILES)
+                for number, pile in enumerate(piles):
+                    pile.write(chunk[chosen == number].tobytes())
+        return sum((self._sums(pile, depth + 1) for pile in piles), np.zeros(2))
+
+    def _of_one_group(self, file: IO[bytes]) -> np.ndarray:
+        metrics, weight = BinaryMetrics(), 0.0
+        for chunk in self._chunks(file):
+            metrics.add(chunk["logit"], chunk["label"], chunk["weight"])
+            weight += chunk["weight"].sum(dtype=np.float64)
+        auc = (metrics.compute(Channel(World(), "group")) or {})["auc"]
+        return np.zeros(2) if auc is None else np.array([auc * weight, weight])
+
+
+def _spread(samples: np.ndarray) -> np.ndarray:
+    """A bijection, so that any two groups part at some depth."""
+    return samples["group"].astype(U64) * GOLDEN
+
+
+def _sums_of(samples: np.ndarray) -> np.ndarray:
+    samples = samples[np.lexsort((samples["logit"], samples["group"]))]
+    group, logit, weight = samples["group"], samples["logit"], samples["weight"].astype(np.float64)
+    opens_group = np.append(True, group[1:] != group[:-1])
+    ties = np.flatnonzero(opens_group | np.append(True, logit[1:] != logit[:-1]))
+    negatives, positives = (np.add.reduceat(weight * (samples["label"] == label), ties) for label in (0, 1))
+    firsts, before = np.flatnonzero(opens_group[ties]), np.cumsum(negatives) - negatives
+    below = before - before[firsts][np.cumsum(opens_group[ties]) - 1] + negatives / 2
+    wins, negatives, positives = (np.add.reduceat(x, firsts) for x in (positives * below, negatives, positives))
+    both = negatives * positives > 0
+    weights = (negatives + positives)[both]
+    return np.array([wins[both] / (negatives * positives)[both] @ weights, weights.sum()])

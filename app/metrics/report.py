@@ -1,0 +1,70 @@
+"""All metrics of all labels."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from app.collectives import Channel
+from app.config.schema import DataConfig
+from app.data.batch import NO_GROUP
+from app.errors import EmbankError
+from app.metrics.binary import BinaryMetrics
+from app.metrics.grouped import GroupedAuc
+
+_NAMES = {
+    "auc": "AUC",
+    "grouped_auc": "grouped AUC",
+    "logloss": "log loss",
+    "normalized_entropy": "normalised entropy",
+    "calibration": "calibration",
+}
+
+
+class Metrics:
+    """Every call is a collective."""
+
+    def __init__(self, data: DataConfig, channel: Channel, scratch: Path) -> None:
+        self._labels, self._channel = data.labels, channel
+        self._binary = [BinaryMetrics() for _ in data.labels]
+        self._grouped = [GroupedAuc(channel, scratch) for _ in data.labels if data.group]
+
+    def add(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> None:
+        """The last three are a batch's."""
+        if not np.isfinite(logits).all():
+            raise EmbankError(
+                "The model gave a score that is not finite. Check the dense columns of the data it scored."
+            )
+        weights = weights.prod(axis=1)
+        for label, binary in enumerate(self._binary):
+            binary.add(logits[:, label], labels[:, label], weights)
+        for label, grouped in enumerate(self._grouped):
+            known = groups[:, 0] != NO_GROUP
+            grouped.add(groups[known, 0], logits[known, label], labels[known, label], weights[known])
+
+    def compute(self) -> dict[str, Any]:
+        """With several labels: the means, and each label's own metrics under `labels`."""
+        each = self._channel.gather([binary.compute(self._channel) for binary in self._binary])[0]
+        for scores, grouped in zip(each, self._grouped, strict=False):
+            scores["grouped_auc"] = grouped.compute()
+        if len(each) == 1:
+            return each[0]
+        defined = {name: [scores[name] for scores in each if scores[name] is not None] for name in each[0]}
+        means = {name: statistics.fmean(values) if values else None for name, values in defined.items()}
+        return means | {"samples": each[0]["samples"], "labels": dict(zip(self._labels, each, strict=True))}
+
+
+def in_words(metrics: dict[str, Any]) -> list[str]:
+    """A line for all labels, and one for each of several."""
+
+    def line(scores: dict[str, Any]) -> str:
+        shown = {
+            name: "undefined" if value is None else f"{value:.4f}"
+            for name in _NAMES
+            if (value := scores.get(name, "")) != ""
+        }
+        return ", ".join(f"{_NAMES[name]} {value}" for name, value in shown.items())
+
+    own = [f"  {label}: {line(scores)}." for label, scores in metrics.get("labels", {}).items()]
+    return [f"{line(metrics)}, on {metrics['samples']:,} samples.", *own]

@@ -1,0 +1,1 @@
+"""After training: exports, and scoring from a run or an export."""

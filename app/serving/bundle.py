@@ -1,0 +1,70 @@
+"""Gives an export the code that scores with it, under a name that no service has taken."""
+
+import hashlib
+import importlib
+import re
+import sys
+import sysconfig
+from importlib import metadata
+from pathlib import Path
+
+from app.config import Config
+from app.data.decode import Decoder
+from app.models.build import build_model
+from app.serving.description import CODE
+from app.serving.scorer import score_columns
+from app.tracking.mlflow_model import write_mlmodel
+
+_PACKAGE = Path(__file__).parents[1]
+_IMPORT = re.compile(r"^(\s*from )app((?:\.\w+)*)(?= import )", re.MULTILINE)
+_ENTRY = '"""`Scorer(export_folder).predict(arrow_table)`."""\n\nfrom {}.serving.scorer import Scorer\n'
+_NEEDS = ("mlflow", "numba", "numpy", "pandas", "pyarrow", "pyyaml", "safetensors", "torch")
+
+
+def write_user_code(folder: Path, config: Config) -> None:
+    """The model's module, and whatever else it has imported from beside it. Installed packages are left out."""
+    build_model(config)
+    module_name, is_users, _ = config.model.name.partition(":")
+    if not is_users:
+        return
+    source = Path(importlib.import_module(module_name).__file__ or "").resolve()
+    root = source.parents[module_name.count(".") + (source.name == "__init__.py")]
+    installed = [Path(path).resolve() for key, path in sysconfig.get_paths().items() if "lib" in key]
+    for name, module in list(sys.modules.items()):
+        if not isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str):
+            continue
+        path, expected = Path(file).resolve(), root.joinpath(*name.split("."))
+        own = path in (expected.with_suffix(".py"), expected / "__init__.py") and path.is_file()
+        if own and not any(map(path.is_relative_to, [*installed, _PACKAGE.resolve()])):
+            _write(folder / CODE / path.relative_to(root), path.read_bytes())
+
+
+def write_runtime(folder: Path, config: Config) -> None:
+    sources = _sources(".serving.pyfunc")
+    package = "embank_runtime_" + hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:8]
+    for name, text in sources.items():
+        _write(folder / CODE / package / name, _IMPORT.sub(rf"\1{package}\2", text).encode())
+    _write(folder / CODE / "embank_scorer.py", _ENTRY.format(package).encode())
+    names = list(dict.fromkeys(column.name for column in Decoder(config, "score").columns))
+    # A struct's field may come inside the struct, or as a column of its dotted name.
+    inputs = {name: "." not in name for name in names} | {x.split(".")[0]: False for x in names if "." in x[1:]}
+    outputs = [name for name, _ in score_columns(config.data.labels)]
+    requirements = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in _NEEDS]
+    write_mlmodel(folder, f"{package}.serving.pyfunc", CODE, inputs, outputs, requirements)
+
+
+def _sources(module: str) -> dict[str, str]:
+    """By path in the package: a module, those that it imports, and their packages."""
+    sources, pending = dict[str, str](), [module]
+    while pending:
+        path = _PACKAGE.joinpath(*(module := pending.pop()).split("."))
+        path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+        if (name := str(path.relative_to(_PACKAGE))) not in sources:
+            sources[name] = path.read_text(encoding="utf-8")
+            pending += [module.rpartition(".")[0], *(match[2] for match in _IMPORT.finditer(sources[name]))]
+    return sources
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)

@@ -1,0 +1,107 @@
+"""Writes a checkpoint as an export, whole or as a delta, one file's rows at a time."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+
+from app.checkpoint.archive import Archive
+from app.checkpoint.manifest import Manifest
+from app.checkpoint.resumable import completed
+from app.checkpoint.rowfile import read_rows
+from app.errors import InputError
+from app.serving.description import DESCRIPTION, MODEL, PARTITION_BITS, Description, Precision, Table, files_of
+from app.serving.names import IdNames
+from app.serving.table_files import Rows, encode, row_bytes, write_file
+from app.storage.layout import UNTRAINED
+from app.storage.precision import widen
+
+_OF_DATA = ("label", "label_threshold", "dense", "transforms", "sample_weight", "list_separator", "columns", "decimal")
+_OF_TABLE = ("dim", "features", "weights", "pooling", "buckets", "last")
+
+
+def scoring_settings(manifest: Manifest) -> dict[str, Any]:
+    """The part of the config that scoring needs. It names no path."""
+    fixed, config = completed(manifest.settings), manifest.config
+    data = {key: fixed[f"data.{key}"] for key in _OF_DATA}
+    data |= {key: config["data"][key] for key in ("group", "delimiter") if config}
+    tables = {
+        name: {key: fixed[f"tables.{name}.{key}"] for key in _OF_TABLE}
+        | {key: config["tables"][name][key] for key in ("rows", "hash") if config}
+        for name in fixed["tables"]
+    }
+    return {"data": data, "tables": tables, "model": {key: fixed[f"model.{key}"] for key in ("name", "options")}}
+
+
+def describe(manifest: Manifest, dtype: Precision = "float32", since: int | None = None) -> Description:
+    """Without its files' sizes and checksum."""
+    descent, base = manifest.descent, None
+    if since is not None:
+        if not 0 < since <= manifest.step:
+            raise InputError(f"--since is {since}. Give the step of an earlier export, from 1 to {manifest.step}.")
+        base = {"model": descent.trained_by(since), "step": since}
+    tables = [
+        Table(
+            name=name,
+            dim=manifest.settings[f"tables.{name}.dim"],
+            rows=manifest.history.tables[name]["rows"],
+            named=False,
+            whole=since is None or descent.created.get(name, 0) >= since,
+            expired_through=descent.expired.get(name, UNTRAINED),
+        )
+        for name in manifest.settings["tables"]
+    ]
+    model = descent.attempts[-1][0]
+    return Description(model, manifest.step, base, dtype, scoring_settings(manifest), manifest.fitted, "", tables)
+
+
+@dataclass(frozen=True)
+class Exporter:
+    archive: Archive
+    manifest: Manifest
+    description: Description
+    names: IdNames | None = None
+
+    def write(self, folder: Path) -> Description:
+        """All but the code."""
+        folder.mkdir(exist_ok=True)
+        with self.archive.explaining_damage():
+            saved = safetensors.torch.load(self.archive.read_whole(self.manifest.dense))
+            weights = {name.removeprefix("model/"): x for name, x in saved.items() if name.startswith("model/")}
+            (folder / MODEL).write_bytes(dense := safetensors.torch.save(weights))
+            tables = [self._write_table(folder, *table) for table in enumerate(self.description.tables)]
+        description = replace(self.description, dense_sha256=hashlib.sha256(dense).hexdigest(), tables=tables)
+        (folder / DESCRIPTION).write_bytes(description.encode())
+        return description
+
+    def _write_table(self, folder: Path, number: int, table: Table) -> Table:
+        sizes, names = [], self.names if self.names and number in self.names.tables else None
+        for part in range(2**table.bits):
+            rows = self._rows(number, table, part)
+            rows = replace(rows, names=names.of(number, part, rows.ids)) if names else rows
+            sizes.append(write_file(folder / table.path(part), rows, table, self.description.dtype))
+        return replace(table, named=names is not None, file_bytes=sizes)
+
+    def _rows(self, number: int, table: Table, part: int) -> Rows:
+        base, dtype = self.description.base, self.description.dtype
+        after = max(table.expired_through, base["step"] if base and not table.whole else UNTRAINED)
+        first = (part << PARTITION_BITS) >> table.bits
+        last = max(first, ((part + 1 << PARTITION_BITS) >> table.bits) - 1)
+
+        def wanted(tables: np.ndarray, partitions: np.ndarray) -> np.ndarray:
+            return (tables == number) & (first <= partitions) & (partitions <= last)
+
+        parts = [
+            Rows(np.empty(0, np.int64), np.empty(0, np.int32), np.empty((0, row_bytes(table.dim, dtype)), np.uint8))
+        ]
+        for file in (file for layer in reversed(self.manifest.layers) if layer.step > after for file in layer.files):
+            if number in file.tables and file.partitions[0] <= last and first <= file.partitions[1]:
+                for records in read_rows(self.archive.folder, file, wanted):
+                    kept = (records["step"] > after) & (files_of(records["id"], table.bits) == part)
+                    records = records if kept.all() else records.compress(kept)
+                    stored = encode(widen(records["weights"], file.dtype), dtype, table.name)
+                    parts.append(Rows(records["id"].copy(), records["step"].copy(), stored))
+        return Rows.newest(parts)

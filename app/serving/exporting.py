@@ -1,0 +1,66 @@
+"""`embank export` and `embank apply`."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from app.checkpoint.archive import Archive
+from app.checkpoint.folder import Folder
+from app.errors import InputError
+from app.serving.bundle import write_runtime, write_user_code
+from app.serving.deltas import apply_deltas, check_follows
+from app.serving.description import Description, Precision
+from app.serving.export import Exporter, describe
+from app.serving.names import IdNames
+from app.serving.scorer import require_whole
+from app.serving.staging import fetched, refuse_if_taken, staged
+from app.serving.trained import Trained
+from app.sizes import format_size
+from app.storage.scratch import scratch_folder
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    model: Trained,
+    out: str,
+    scratch: Path,
+    dtype: Precision = "float32",
+    since: int | None = None,
+    data: Sequence[str] = (),
+) -> None:
+    """With `data`, ids that are strings there are written as strings."""
+    if model.manifest is None:
+        raise InputError(f"{model.location} is an export already. Give the run.dir that it was made from.")
+    refuse_if_taken(out)
+    description = describe(model.manifest, dtype, since)
+    model.find_user_model()
+    with staged(out, scratch) as folder, scratch_folder(scratch) as spare:
+        write_user_code(folder, config := description.config)
+        names = IdNames(config, description.tables, data, spare) if data else None
+        description = Exporter(Archive(Folder(model.location)), model.manifest, description, names).write(folder)
+        write_runtime(folder, config)
+    _report(description, out)
+
+
+def apply(locations: Sequence[str], out: str, scratch: Path) -> None:
+    """`locations` are an export and its deltas, oldest first."""
+    exports = list(map(Trained.find, locations))
+    for run in (export for export in exports if export.manifest):
+        raise InputError(f"{run.location} is a run. Give an export, then its deltas.")
+    require_whole(exports[0].description, locations[0])
+    for base, delta in itertools.pairwise(exports):
+        check_follows(base.description, delta.description, base.location, delta.location)
+    refuse_if_taken(out)
+    with ExitStack() as stack:
+        local = [(stack.enter_context(fetched(export.location, scratch)), export.description) for export in exports]
+        description = apply_deltas(local, stack.enter_context(staged(out, scratch)))
+    _report(description, out)
+
+
+def _report(description: Description, out: str) -> None:
+    size = format_size(sum(sum(table.file_bytes) for table in description.tables))
+    what = f"the changes from step {description.base['step']} to" if description.base else "the model of step"
+    log.info("Wrote %s %d to %s: %s of tables.", what, description.step, out, size)

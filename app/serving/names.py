@@ -1,0 +1,85 @@
+"""Finds the strings behind hashed ids in the data, and keeps them on disk by the export file that needs them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from app.config import Config
+from app.data.arrays import flatten, is_text, is_time
+from app.data.decode import Decoder
+from app.data.discovery import list_files
+from app.data.files import GroupReader, open_files
+from app.data.ids import spelled, to_ids
+from app.serving.description import Table, files_of
+from app.storage.index import Index
+
+_BUFFERED_BYTES = 2**26
+_SCHEMA = pa.schema({"id": pa.int64(), "name": pa.string()})
+
+
+class IdNames:
+    def __init__(self, config: Config, tables: Sequence[Table], data: Sequence[str], scratch: Path) -> None:
+        self._folder, self._bits, self._seen = scratch, [table.bits for table in tables], Index(0.8, 1.25)
+        self._waiting: dict[int, list[pa.Table]] = {}
+        self.tables: set[int] = set()
+        """Those that have a string."""
+        decoder, size = Decoder(config, "score"), 0
+        pairs = zip(config.features, decoder.ids, strict=True)
+        features = [(x.table_number, column) for x, column in pairs if x.table.rows is None and x.table.buckets is None]
+        columns = [column for _, column in features]
+        files = open_files("--data", list_files("--data", data), columns, config.data, str(scratch))
+        reader = GroupReader(columns)
+        for records in (records for group in files.groups if columns for records in reader.pieces(group)):
+            for table, column in features:
+                size += self._add(table, flatten(decoder.lists(records, column))[1].drop_null())
+            if size > _BUFFERED_BYTES:
+                size = self._flush()
+        self._flush()
+
+    def _add(self, table: int, elements: pa.Array) -> int:
+        if not (is_text(elements.type) or is_time(elements.type)):
+            return 0
+        texts = pc.unique(spelled(elements) if is_time(elements.type) else elements).cast(pa.large_binary())
+        ids = to_ids(texts)
+        hashed = pc.not_equal(texts, pa.array(ids).cast(pa.large_string()).cast(texts.type))
+        new = np.flatnonzero(hashed.to_numpy(zero_copy_only=False))
+        new = new[self._seen.put(np.full(len(new), table), ids[new], np.zeros(len(new))) < 0]
+        if not len(new):
+            return 0
+        self.tables.add(table)
+        self._waiting.setdefault(table, []).append(
+            part := pa.table([ids[new], _as_text(texts.take(new))], schema=_SCHEMA)
+        )
+        return part.nbytes
+
+    def _flush(self) -> int:
+        while self._waiting:
+            table, parts = self._waiting.popitem()
+            names = pa.concat_tables(parts)
+            order = np.argsort(files := files_of(names["id"].to_numpy(), self._bits[table]))
+            for chosen in np.split(order, np.flatnonzero(np.diff(files[order])) + 1):
+                with self._path(table, files[chosen[0]]).open("ab") as file:
+                    file.writelines(batch.serialize() for batch in names.take(chosen).to_batches())
+        return 0
+
+    def _path(self, table: int, number: int) -> Path:
+        return self._folder / f"{table}-{number}.names"
+
+    def of(self, table: int, number: int, ids: np.ndarray) -> pa.Array:
+        """For the ids of one file. Null where the data has no string."""
+        path = self._path(table, number)
+        messages = pa.ipc.MessageReader.open_stream(path.read_bytes() if path.exists() else b"")
+        names = pa.Table.from_batches([pa.ipc.read_record_batch(message, _SCHEMA) for message in messages], _SCHEMA)
+        return names["name"].combine_chunks().take(pc.index_in(ids, names["id"].combine_chunks()))
+
+
+def _as_text(texts: pa.Array) -> pa.Array:
+    """Bytes that are not UTF-8 have no string."""
+    with suppress(pa.ArrowInvalid):
+        return texts.cast(pa.string())
+    decoded = ((value, value.decode(errors="ignore")) for value in texts.to_pylist())
+    return pa.array([text if text.encode() == value else None for value, text in decoded], pa.string())

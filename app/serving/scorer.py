@@ -1,0 +1,125 @@
+"""Scores samples with an export, in this process."""
+
+import hashlib
+import itertools
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import safetensors.torch
+import torch
+
+from app.data.batch import Batch, Jagged
+from app.data.columns import find_routes, follow
+from app.data.decode import Decoder
+from app.data.records import Records
+from app.embedding.distinct import Distinct
+from app.errors import EmbankError, InputError
+from app.jit import kernel
+from app.models.build import build_model
+from app.serving.description import CODE, DESCRIPTION, MODEL, Description, damaged
+from app.serving.lookup import TableLookup
+
+_ROWS = 4096
+
+
+def score_columns(labels: list[str]) -> list[tuple[str, int]]:
+    """Each output column, with its label's number. With several labels, `score` is the first one's."""
+    return [("score", 0), *((f"score_{label}", i) for i, label in enumerate(labels) if len(labels) > 1)]
+
+
+def require_whole(description: Description, shown: object) -> None:
+    if description.base:
+        raise InputError(f"{shown} is a delta, which cannot score alone. Merge it into its base with `embank apply`.")
+
+
+class Scorer:
+    def __init__(self, folder: str | Path) -> None:
+        folder = Path(folder).absolute()
+        try:
+            description = Description.decode((folder / DESCRIPTION).read_bytes(), str(folder / DESCRIPTION))
+            weights = (folder / MODEL).read_bytes()
+        except OSError as error:
+            raise damaged(error.filename) from None
+        require_whole(description, folder)
+        if hashlib.sha256(weights).hexdigest() != description.dense_sha256:
+            raise damaged(folder / MODEL)
+        self.config = config = description.config
+        self._decoder, self._tables = (
+            Decoder(config, "score"),
+            [TableLookup(folder, x, description.dtype) for x in description.tables],
+        )
+        self._table_of = np.array([feature.table_number for feature in config.features], np.int32)
+        self._dims = np.array([table.dim for table in description.tables])
+        self._is_mean = np.array([feature.table.pooling == "mean" for feature in config.features])
+        sys.path.insert(0, code := str(folder / CODE))
+        try:
+            with torch.random.fork_rng([]):
+                self._model = build_model(config).eval()
+        finally:
+            sys.path.remove(code)
+        try:
+            self._model.load_state_dict(safetensors.torch.load(weights))
+        except RuntimeError as error:
+            problem = " ".join(str(error).split())
+            raise InputError(f"The model's code no longer fits its weights: {problem} Undo that change.") from None
+
+    def predict(self, samples: pa.Table) -> pa.Table:
+        """A probability for each row."""
+        routes = find_routes("The input", samples.schema, self._decoder.columns)
+        logits, at = [np.empty((0, len(self.config.data.labels)), np.float32)], 0
+        for batch in samples.to_batches(_ROWS):
+            arrays = {field: follow(batch, route) for field, route in routes.items()}
+            records = Records("The input", np.arange(at, at := at + batch.num_rows), arrays)
+            logits += [self.logits(self._decoder.decode(records))] if len(records) else []
+        return pa.table(self.scores(np.concatenate(logits)))
+
+    def scores(self, logits: np.ndarray) -> dict[str, np.ndarray]:
+        if np.isnan(logits).any():
+            raise EmbankError("The model gave a score that is not a number. Check the data's dense columns.")
+        chances = torch.from_numpy(logits).sigmoid().numpy()
+        return {name: chances[:, label] for name, label in score_columns(self.config.data.labels)}
+
+    @torch.inference_mode()
+    def logits(self, batch: Batch) -> np.ndarray:
+        """[samples, labels]."""
+        vectors = torch.from_numpy(self._pool(batch.ids)).split(self._dims[self._table_of].tolist(), dim=1)
+        pooled = {feature.key: x.contiguous() for feature, x in zip(self.config.features, vectors, strict=True)}
+        return self._model(torch.from_numpy(batch.dense), pooled).float().reshape(len(batch), -1).numpy()
+
+    def _pool(self, ids: Jagged) -> np.ndarray:
+        """All features' vectors, side by side."""
+        rows, dims = Distinct.of(ids, self._table_of), self._dims[self._table_of]
+        edges = itertools.pairwise(np.searchsorted(rows.tables, np.arange(len(self._tables) + 1)))
+        numbers = np.concatenate(
+            [table(rows.ids[a:b]).ravel() for table, (a, b) in zip(self._tables, edges, strict=True)]
+        )
+        starts = (np.cumsum(widths := self._dims[rows.tables]) - widths)[rows.row_of_id]
+        weights = np.ones(len(ids.values), np.float32) if ids.weights is None else ids.weights
+        scales = np.where(self._is_mean, ids.mean_scales(), np.float32(1))
+        return _pool(numbers, starts, weights, ids.offsets, dims, scales)
+
+
+@kernel
+def _pool(
+    numbers: np.ndarray,
+    starts: np.ndarray,
+    weights: np.ndarray,
+    offsets: np.ndarray,
+    dims: np.ndarray,
+    scales: np.ndarray,
+) -> np.ndarray:
+    pooled, bag = np.zeros((len(scales), dims.sum()), np.float32), 0
+    for sample in range(len(scales)):
+        at = 0
+        for feature in range(len(dims)):
+            total = pooled[sample, at : at + dims[feature]]
+            for i in range(offsets[bag], offsets[bag + 1]):
+                row = numbers[starts[i] : starts[i] + dims[feature]]
+                for k in range(len(total)):
+                    total[k] += weights[i] * row[k]
+            for k in range(len(total)):
+                total[k] *= scales[sample, feature]
+            at, bag = at + dims[feature], bag + 1
+    return pooled
