@@ -1,6 +1,7 @@
 """The columns that a config asks for, and how they are found in a file: by name, in a struct, or in the path."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -33,7 +34,7 @@ class Column:
 
 
 def loosely(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name.casefold()).strip("# \ufeff")
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip("# \ufeff")
 
 
 class Names:

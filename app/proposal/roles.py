@@ -15,6 +15,7 @@ WEIGHT_WORDS = {"weight", "rating", "dwell", "time", "count", "score", "duration
 _AMOUNT_WORDS = WEIGHT_WORDS | {"n", "num", "cnt", "age", "price", "amount", "total", "sum", "mean", "length", "before"}
 _TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "created", "updated", "at", "epoch"}
 _ROW_WORDS = {"index", "idx", "row", "line", "unnamed"}
+_WRITTEN_AMOUNT = r"^[^\w\s]{0,2}\s?\d+([.,\s]\d{3})*([.,]\d+)?\s?[^\w\s]?$"
 _FEW, _ENOUGH_ROWS = 20, 50
 
 
@@ -28,6 +29,10 @@ def reason_to_leave_out(values: Values, labels: dict[str, np.ndarray]) -> str | 
         return "it is a constant in the sample"
     if np.abs(numbers).max(initial=0) > np.finfo(np.float32).max:
         return "it has infinite numbers"
+    if values.elements is None and values.share_matching(_WRITTEN_AMOUNT) > 0.9 and len(values.counts) > _FEW:
+        odd = next((value for value in values.counts if not re.fullmatch(r"[-+]?[0-9]*\.?[0-9]*", value)), None)
+        if odd and values.share_matching(r"\d[.,]\d") > 0.5:
+            return f"it looks like amounts, but {odd!r:.40} is not a number. Mend that, and add it to data.dense"
     if values.is_list:
         return None
     if rows >= _ENOUGH_ROWS:

@@ -13,6 +13,7 @@ from app.data.numbers import MISSING, as_numbers
 from app.data.text_lists import split_lists
 
 _SEPARATORS = ("|", ";", "^", ",", " ")
+_TIME = re.compile(r"(\d{4}([-/])\d\d\2\d\d|\d\d?([-/. ])(\d\d?|[A-Z][a-z]{2})\3\d{4})($|[ T]\d\d?:)")
 _DECIMAL_COMMA = r"^[-+]?\d+(,\d+)?([eE][-+]?\d+)?$"
 
 
@@ -65,7 +66,7 @@ class Values:
 
     @cached_property
     def is_time(self) -> bool:
-        return bool(self.counts) and all(re.match(r"\d{4}-\d\d-\d\d($|[ T]\d\d:)", value) for value in self.counts)
+        return bool(self.counts) and all(_TIME.match(value) for value in self.counts)
 
     @cached_property
     def elements(self) -> np.ndarray | None:
@@ -109,7 +110,8 @@ def has_decimal_commas(values: Values) -> bool | None:
 def separator_in(values: Values) -> str | None:
     """A mark in many values, whose parts repeat far more than the values do."""
     for mark in _SEPARATORS:
-        if values.share_matching(rf"\S{re.escape(mark)}\s*\S") > 0.02 and not values.is_time:
+        grouped = values.share_matching(rf"^\W?\d{{1,3}}({re.escape(mark)}\d{{3}})*([.,]\d+)?$") == 1 and mark in ", "
+        if values.share_matching(rf"\S{re.escape(mark)}\s*\S") > 0.02 and not values.is_time and not grouped:
             parts = {part.strip() for value in values.counts for part in value.split(mark)}
             numeric = all(re.fullmatch(r"[-+.\deE]*", part) for part in parts)
             if mark == "|" or numeric or (mark != " " and 2 * len(parts) < len(values.counts)):

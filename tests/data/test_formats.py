@@ -188,6 +188,7 @@ def test_the_files_of_other_parquet_writers_read_as_their_readme_says(shared_dat
         ("y,price,id,city\n1,inf,1,a\n", "row 0, column 'price': inf is not a finite"),
         ('y,price,id,city\n1,"1,234",1,a\n', "row 0, column 'price': '1,234' is not a number.*data.decimal"),
         ("y;price;id;city\n1;1,5;1;a\n1;1.234;1;a\n", "row 1, column 'price': '1.234' has a point.*ambiguous"),
+        ("y;price;id;city\n1;999;1;a\n1;1.234;1;a\n", "row 1, column 'price': .* may mark decimals or thousands"),
         ("y,price,id,city\n1,1,1.23457E+15,a\n", "row 0, column 'id': the id '1.23457E.15' may have lost digits"),
         ("y,price,id,city\n1,1,[1 2 ... 9],a\n", "row 0, column 'id': the list was cut short"),
         ("y,price,id,city\n0,1,1,a\n0,1,1,a\n-1,1,1,a\n", "row 2, column 'y': the label is -1. Make it 0 or 1"),

@@ -37,6 +37,7 @@ def shop():
             "price": rng.lognormal(3, 1.5, ROWS).round(2),
             "num_views": rng.poisson(30, ROWS),
             "look": rng.normal(size=(ROWS, 3)).round(3).tolist(),
+            "cost": [f"${x:,.2f}" for x in rng.integers(1, 200, ROWS) * 9.99],
             "version": ["v2"] * ROWS,
             "outcome": np.where(clicked, "click", "skip"),
             "seconds_on_page": clicked * (1 + rng.random(ROWS)).round(3),
@@ -61,7 +62,13 @@ def test_it_tells_ids_from_numbers_and_leaves_out_what_would_harm(tmp_path, kind
     assert tree["tables"]["item_id"]["weights"] == {"history": "dwell"}
     assert (tree["data"]["dense"], tree["data"]["list_separator"]) == (["price", "num_views", "look"], "|")
     assert tree["data"]["transforms"] == {"price": ["log1p", "standardise"], "num_views": "standardise"}
-    reasons = {"index": "row number", "request": "twice", "version": "constant", "timestamp": "a time"}
+    reasons = {
+        "index": "row number",
+        "request": "twice",
+        "version": "constant",
+        "cost": "amounts",
+        "timestamp": "a time",
+    }
     for name, reason in (reasons | dict.fromkeys(["outcome", "seconds_on_page"], "gives the label")).items():
         assert reason in next(line for line in text.splitlines() if line.startswith(f"#   {name!r}"))
     summary = train(tree).summary
@@ -71,6 +78,7 @@ def test_it_tells_ids_from_numbers_and_leaves_out_what_would_harm(tmp_path, kind
 def test_its_config_reaches_the_reference_auc_on_movielens(shared_data):
     tree, _ = propose(shared_data / "movielens", "liked")
     assert tree["tables"]["movie_id"]["features"] == ["movie_id", "history"]
+    assert tree["data"]["dense"] == ["recent_mean", "rated_before"]
     scores = train(tree).summary.eval
     assert scores["samples"] == 20_256
     assert scores["auc"] >= 0.77

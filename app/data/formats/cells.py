@@ -17,6 +17,7 @@ Reject = Callable[[int, str], None]
 
 _SPELLINGS = pa.array(["", "true", "True", "TRUE", "false", "False", "FALSE"])
 _MEANINGS = pa.array([None, *"111000"], pa.string())
+_THOUSANDS = r"^[-+]?[1-9]\d{0,2}(\.\d{3})+$"
 _INTEGER, SHORT_INTEGER = r"^-?(0|[1-9]\d*)$", r"^(0|-?[1-9]\d{0,17})$"
 
 
@@ -40,6 +41,8 @@ class Cells:
         self._only_integers, self._any_integer, self.has_gaps = True, False, False
         self.marks: dict[str, tuple[int, str]] = {}
         """For each decimal mark in the latest cells, the position and text of one that has it."""
+        self.points_are_decimal = False
+        """Whether a cell has a point that cannot part thousands."""
 
     @property
     def integers(self) -> bool:
@@ -61,6 +64,9 @@ class Cells:
             elements = self._as_ids(elements, text, lambda at, problem: reject(int(rows_of(lengths, at)), problem))
         elif self._comma:
             self.marks = {mark: found for mark in ".," if (found := self._example(cells, mark))}
+            if "." in self.marks and not self.points_are_decimal:
+                pointed = cells.filter(pc.match_substring(cells, "."))
+                self.points_are_decimal = not pc.all(pc.match_substring_regex(pointed, _THOUSANDS)).as_py()
             elements = pc.replace_substring(elements, ",", ".") if b"," in text else elements
         return nest(lengths, elements, lists)
 

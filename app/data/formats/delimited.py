@@ -98,6 +98,10 @@ class Delimited(Source):
             while text := self._whole_rows(stream, header, first):
                 table, rows, first = self._parse(text, header, first)
                 yield self._tidy(rows, {field: table[at].combine_chunks() for field, (_, at) in found.items()})
+        if "." in self._marks and not any(cells.points_are_decimal for cells in self._cells):
+            row, name, example = self._marks["."]
+            problem = f"the point in {example!r} may mark decimals or thousands"
+            raise InputError(describe_fault(self.path, row, name, f"{problem}. If decimals, set data.decimal to '.'"))
 
     def _whole_rows(self, stream: TextIO, header: Header, first: int) -> str:
         """A chunk that does not end inside quotes."""

@@ -36,7 +36,8 @@ def open_source(path: str, data: DataConfig, expected: Sequence[str]) -> Source:
         head = stream.read(4096).lstrip()
     if "\0" in head:
         raise InputError(
-            f"{path} is not Parquet, Arrow IPC, ORC, CSV, TSV or JSON Lines. Convert it, or leave it out with a glob."
+            f"{path} is not Parquet, Arrow IPC or ORC, and has zero bytes, which text does not. "
+            "Convert it, or leave it out with a glob."
         )
     if re.match(r"\[\s*\{", head):
         raise InputError(f"{path} is one JSON array. Save it as JSON Lines, with an object on each line.")
