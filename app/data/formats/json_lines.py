@@ -20,6 +20,7 @@ from app.data.formats.source import Source
 from app.data.formats.streams import open_text, read_lines
 from app.data.records import Records
 
+_PARTS = 8  # Of a chunk, so that Python's objects stay in the processor's cache.
 _LISTS = pa.large_list(pa.large_string())
 _DECODER = json.JSONDecoder(
     parse_int=str,
@@ -38,8 +39,9 @@ class JsonLines(Source):
 
     def names(self) -> list[str]:
         """Those in the first rows."""
-        chunks = itertools.islice(JsonLines(self.path, self._data)._objects(), 1)
-        return [name for _, objects in chunks for name, leaf in _routes(objects).items() if leaf[1]]
+        chunks = itertools.islice(JsonLines(self.path, self._data)._objects(), _PARTS)
+        routes = _routes([one for _, objects in chunks for one in objects])
+        return [name for name, (_, is_leaf) in routes.items() if is_leaf]
 
     def absent_fields(self) -> list[str]:
         return sorted(self._absent)
@@ -58,7 +60,9 @@ class JsonLines(Source):
                 for at in names.alike(column):
                     self._absent.discard(column.field)
                     others = _follow(objects, found[at])
-                    values = [other if value is None else value for value, other in zip(values, others, strict=True)]
+                    values = (
+                        [y if x is None else x for x, y in zip(values, others, strict=True)] if any(values) else others
+                    )
                 reject = functools.partial(self._reject_once, rows, good, column.name)
                 arrays[column.field] = self._array(column, values, reject)
             yield Records(self.path, rows, arrays).filter(good)
@@ -71,7 +75,7 @@ class JsonLines(Source):
     def _objects(self) -> Iterator[tuple[np.ndarray, list[dict[str, Any]]]]:
         counter = itertools.count()
         with reading(self.path, self.kind), open_text(self.path) as stream:
-            while text := read_lines(stream, self.path):
+            while text := read_lines(stream, self.path, 1 / _PARTS):
                 rows, objects = [], []
                 for line, row in zip(filter(str.strip, text.split("\n")), counter, strict=False):
                     try:
@@ -102,12 +106,13 @@ class JsonLines(Source):
         return self._lists(values, reject)
 
     def _lists(self, values: list[Any], reject: Reject) -> pa.Array:
+        if list not in (kinds := set(map(type, values))):
+            return to_lists(pa.array(values, pa.string()), self._data.list_separator, reject)
+        if kinds <= {list, type(None)}:
+            return pa.array(values, _LISTS)
         singles = pa.array([None if type(value) is list else value for value in values], pa.string())
         lists = pa.array([value if type(value) is list else None for value in values], _LISTS)
-        if singles.null_count == len(singles):
-            return lists
-        split = to_lists(singles, self._data.list_separator, reject)
-        return split if lists.null_count == len(lists) else pc.coalesce(split, lists)
+        return pc.coalesce(to_lists(singles, self._data.list_separator, reject), lists)
 
 
 def _as_text(value: Any) -> str | None:

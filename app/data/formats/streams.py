@@ -44,6 +44,6 @@ def read_line(stream: TextIO, path: str) -> str:
     return line
 
 
-def read_lines(stream: TextIO, path: str) -> str:
+def read_lines(stream: TextIO, path: str, share: float = 1) -> str:
     """A chunk of whole lines. It is empty at the end."""
-    return stream.read(CHUNK_CHARACTERS) + read_line(stream, path)
+    return stream.read(int(share * CHUNK_CHARACTERS)) + read_line(stream, path)
