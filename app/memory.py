@@ -45,3 +45,9 @@ def keep_freed_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         for setting, size in ((trim_threshold, 2**28), (top_pad, 2**26), (mmap_threshold, 2**25)):
             mallopt(setting, size)
+
+
+def return_freed_memory() -> None:
+    """Arrays of ever new sizes leave holes in glibc's heaps, which count as used until they are trimmed."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)

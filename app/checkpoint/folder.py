@@ -12,7 +12,7 @@ from typing import TypeVar
 from pyarrow import fs
 
 from app.errors import StorageError
-from app.filesystems import locate
+from app.filesystems import locate, sync_path
 from app.storage.disk import WRITE_BLOCK
 from app.uris import is_uri, join, without_credentials
 
@@ -79,7 +79,7 @@ class Folder:
     def sync(self, subfolder: str) -> None:
         """Makes deletions survive a power cut."""
         if not self.remote:
-            self._call("sync", subfolder, lambda: _sync(Path(self.path(subfolder))))
+            self._call("sync", subfolder, lambda: sync_path(Path(self.path(subfolder))))
 
     def _call(self, action: str, name: str, call: Callable[[], T]) -> T:
         deadline, pause = time.monotonic() + self._patience * self.remote, 0.25
@@ -114,7 +114,7 @@ def _write_local(path: Path, content: bytes | memoryview, durable: bool) -> None
         partial.unlink(missing_ok=True)
         raise
     if durable:
-        _sync(path.parent)
+        sync_path(path.parent)
 
 
 def _write_direct(descriptor: int, content: memoryview) -> int:
@@ -138,12 +138,4 @@ def _make_folder(folder: Path) -> None:
     if not folder.is_dir():
         _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        _sync(folder.parent)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync_path(folder.parent)

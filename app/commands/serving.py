@@ -83,9 +83,9 @@ def evaluate(
 ) -> None:
     """Show the metrics of a run's last checkpoint, or of an export."""
     from app.metrics.report import in_words
-    from app.serving import scoring
+    from app.serving import evaluation
 
-    metrics = scoring.evaluate(_model(run), data and _location(data), _scratch(scratch), _runner(workers))
+    metrics = evaluation.evaluate(_model(run), data and _location(data), _scratch(scratch), _runner(workers))
     print(json.dumps(metrics, indent=2) if as_json else f"Step {metrics['step']:,}: " + "\n".join(in_words(metrics)))
 
 
@@ -101,10 +101,10 @@ def predict(
     """Write each row's probability, in the column `score` and in the data's order."""
     if more and not keep:
         raise InputError(f"There are too many arguments: {' '.join(more):.200}. Put a glob in quotes.")
-    from app.serving import scoring
+    from app.serving import prediction
 
     columns = [*(keep or []), *(more or [])]
-    rows = scoring.predict(_model(run), _location(data), _output(out), columns, _scratch(scratch), _runner(workers))
+    rows = prediction.predict(_model(run), _location(data), _output(out), columns, _scratch(scratch), _runner(workers))
     log.info("Wrote %s scores to %s.", f"{rows:,}", out)
 
 

@@ -1,18 +1,17 @@
 """Sizes each shard's cache, and tells before a run starts whether it fits its machines."""
 
-import os
 import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from app.config import Config
 from app.embedding.banks import CacheSize
+from app.filesystems import nearest_existing
 from app.memory import free_memory
 from app.planning.forecast import Forecast
 from app.sharding.plan import Topology
@@ -55,7 +54,7 @@ def like_this_machine(config: Config, hosts: int, device: torch.device) -> tuple
 
 
 def _disk_at(path: str) -> tuple[int, int]:
-    nearest = next(folder for folder in (Path(path), *Path(path).parents) if os.path.exists(folder))
+    nearest = nearest_existing(path)
     return shutil.disk_usage(nearest).free, nearest.stat().st_dev
 
 

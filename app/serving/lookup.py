@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import mmap
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +30,10 @@ class _File:
         self.path, column = folder / table.path(number), "id_hash" if table.named else "id"
         with open_file(folder, table, number) as file:
             self._firsts, self._offsets = vector_offsets(file.metadata, width)
-        self._ids = read_columns(folder, table, number, [column])[column].to_numpy().copy()
+        ids = read_columns(folder, table, number, [column])[column].to_numpy()
+        # In pages of their own. On the heap, they would keep the freed memory around them from being returned.
+        self._ids = np.frombuffer(mmap.mmap(-1, ids.nbytes + 1, mmap.MAP_PRIVATE), np.int64, len(ids))
+        self._ids[:] = ids
 
     def read(self, ids: np.ndarray, places: np.ndarray, stored: np.ndarray) -> None:
         """Into `stored[places]`, for the ids that it has."""

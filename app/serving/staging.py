@@ -10,7 +10,7 @@ from pathlib import Path
 from pyarrow import fs
 
 from app.errors import InputError, StorageError
-from app.filesystems import locate
+from app.filesystems import locate, sync_path
 from app.serving.description import DESCRIPTION
 from app.storage.scratch import scratch_folder
 from app.uris import is_uri
@@ -53,17 +53,9 @@ def staged(location: str, scratch: Path) -> Iterator[Path]:
                     shutil.copyfileobj(source, stream, 2**23)
             return
         for file in {*files, path}:
-            _sync(file)
+            sync_path(file)
         path.replace(location)
-        _sync(parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync_path(parent)
 
 
 @contextmanager

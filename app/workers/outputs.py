@@ -7,6 +7,7 @@ from pathlib import Path
 
 from app.config import Config
 from app.errors import InputError
+from app.filesystems import nearest_existing
 from app.uris import is_uri
 
 
@@ -28,7 +29,7 @@ def check_run_dir(config: Config) -> None:
     if is_uri(config.run_dir):
         return
     refuse_if_disposable("run.dir", config.run_dir, "/mnt/shared/runs/first")
-    nearest = next(path for path in (Path(config.run_dir), *Path(config.run_dir).parents) if os.path.exists(path))
+    nearest = nearest_existing(config.run_dir)
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:

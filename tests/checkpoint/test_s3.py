@@ -13,7 +13,8 @@ from app.data.discovery import list_files
 from app.errors import StorageError, TransientError
 from app.filesystems import open_file
 from app.serving.exporting import export
-from app.serving.scoring import predict, score_here
+from app.serving.prediction import predict
+from app.serving.scoring import score_here
 from app.serving.trained import Trained
 from app.tracking.events import Progress, Saved
 from app.training.checkpointing import Host

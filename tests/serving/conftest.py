@@ -5,7 +5,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from app.serving.exporting import export
-from app.serving.scoring import predict, score_here
+from app.serving.prediction import predict
+from app.serving.scoring import score_here
 from app.serving.trained import Trained
 from tests.support.clicks import click_config, write_clicks
 from tests.support.plain import PlainModel

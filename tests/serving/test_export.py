@@ -15,10 +15,11 @@ from app.config import build_config
 from app.errors import InputError, StorageError
 from app.serving import description
 from app.serving.description import Table, file_name, files_of
+from app.serving.evaluation import evaluate
 from app.serving.export import Exporter
 from app.serving.lookup import TableLookup
 from app.serving.scorer import Scorer
-from app.serving.scoring import evaluate, score_here
+from app.serving.scoring import score_here
 from app.serving.table_files import Rows, write_file
 from app.serving.trained import Trained
 from app.tracking.mlflow_model import LoggedRun

@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from app.errors import InputError
+from app.serving.evaluation import evaluate
 from app.serving.scorer import Scorer
-from app.serving.scoring import evaluate, score_here
+from app.serving.scoring import score_here
 from app.serving.trained import Trained
 from tests.support.clicks import click_config, write, write_clicks
 from tests.support.formats import save

@@ -1,0 +1,48 @@
+"""`embank eval`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from app.checkpoint.resumable import find_again
+from app.collectives import Channel, World
+from app.config import Config
+from app.config.fields import Location
+from app.data.dataset import open_dataset, open_to_score
+from app.data.discovery import list_files
+from app.data.groups import RowGroup
+from app.data.selection import BadRows
+from app.errors import InputError
+from app.metrics.report import Metrics
+from app.serving.scorer import require_whole
+from app.serving.scoring import Runner, Task, reported
+from app.serving.trained import Trained
+from app.storage.scratch import scratch_folder
+
+
+def evaluate(model: Trained, data: str | None, scratch: Path, runner: Runner) -> dict[str, Any]:
+    require_whole(model.description, model.location)
+    config, trained_with = model.description.config, model.manifest.config.get("data", {}) if model.manifest else {}
+    config = replace(config, data=replace(config.data, max_bad_rows=trained_with.get("max_bad_rows", 0)))
+    with scratch_folder(scratch) as folder:
+        if locations := [data] if data else trained_with.get("eval"):
+            bad = BadRows(config.data.max_bad_rows)
+            groups, _ = open_to_score(config, "DATA" if data else "data.eval", locations, "eval", str(folder), bad)
+            bad.report()
+        elif not (groups := _held_out(model, config) if trained_with.get("holdout") else []):
+            raise InputError(f"{model.location} names no data to evaluate on. Give DATA.")
+        metrics = Metrics(config.data, Channel(World(), "metrics"), folder)
+        for result in reported(runner(Task(model, scratch, "eval"), groups), groups):
+            metrics.add(**result)
+        return metrics.compute() | {"step": model.description.step}
+
+
+def _held_out(model: Trained, config: Config) -> list[RowGroup]:
+    assert model.manifest is not None
+    stored = model.manifest.config
+    data = replace(config.data, **{key: stored["data"][key] for key in ("train", "holdout", "row_group_rows")})
+    config = replace(
+        config, data=data, run=replace(config.run, dir=Location(model.location), seed=stored["run"]["seed"])
+    )
+    paths = find_again(model.manifest.data, list_files("data.train", data.train), model.location)
+    return open_dataset(config, paths, config.fitted).eval
