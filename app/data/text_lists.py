@@ -52,7 +52,7 @@ def _unescaped(at: int, quoted: bytes) -> bytes:
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError):
             return parse(quoted.decode()).encode()
-    raise BadValueError(at, f"the list's item {quoted.decode(errors='replace'):.80} has a broken escape. Mend it")
+    raise BadValueError(at, f"the list's item {quoted.decode(errors='replace')!r:.80} has a broken escape. Mend it")
 
 
 @kernel

@@ -17,6 +17,7 @@ from app.serving.scoring import Result, Task
 from app.workers.cluster import alive_nodes, connect, place
 
 _MOST_SHARE_ROWS, _RESTARTS, _CLOSE_SECONDS = 2**18, 3, 30
+_SHARE_HOURS = 6  # The first share waits for a run to be exported.
 
 
 class ScoringActor:
@@ -52,8 +53,8 @@ def score_on_ray(task: Task, groups: Sequence[RowGroup], workers: int | None) ->
         pending = deque(itertools.islice(calls, 2 * count))
         try:
             while pending:
-                if not ray.wait([pending[0]], timeout=cluster.timeout_seconds * 12)[0]:
-                    raise EmbankError("A scoring worker gave no answer for 6 hours. Check that the cluster has room.")
+                if not ray.wait([pending[0]], timeout=3600 * _SHARE_HOURS)[0]:
+                    raise EmbankError(f"No scores came for {_SHARE_HOURS} hours. Check that the cluster has room.")
                 if isinstance(results := ray.get(pending.popleft()), EmbankError):
                     raise results
                 pending.extend(itertools.islice(calls, 1))

@@ -47,7 +47,7 @@ class JsonLines(Source):
         return sorted(self._absent)
 
     def integer_fields(self) -> dict[str, bool]:
-        return {field: False for field, integers in self._integers.items() if integers}
+        return {field: False for field, integers in self._integers.items() if integers and field not in self._absent}
 
     def read(self, columns: Sequence[Column]) -> Iterator[Records]:
         self._absent = {column.field for column in columns}
