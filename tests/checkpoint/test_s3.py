@@ -77,9 +77,9 @@ def test_training_goes_on_through_an_outage_and_the_upload_is_retried(bucket, un
 
 def test_text_is_trained_on_exported_and_scored_all_on_s3(bucket, undisturbed, data, tmp_path):
     Folder(bucket.uri("text")).write("day=1/rows.csv.gz", FORMATS["csv.gz"](pq.read_table(data / "b.parquet")))
-    undisturbed(f"run.dir={bucket.uri('second')}", f"data.train={bucket.uri('text')}")
+    undisturbed(f"run.dir={bucket.uri('scored')}", f"data.train={bucket.uri('text')}", "data.row_group_rows=50")
     undisturbed(f"run.dir={tmp_path}/run")
-    export(Trained.find(bucket.uri("second")), bucket.uri("model"), tmp_path)
+    export(Trained.find(bucket.uri("scored")), bucket.uri("model"), tmp_path)
     predict(
         Trained.find(bucket.uri("model")), bucket.uri("text"), bucket.uri("out/a.parquet"), [], tmp_path, score_here
     )
