@@ -1,6 +1,6 @@
 """What checkpoints cost in bytes and in speed: `python -m benchmarks.checkpoints`.
 
-One rank, without Ray. Set OMP_WAIT_POLICY=passive, as Ray's workers have it.
+One rank, without Ray. Set OMP_WAIT_POLICY=passive and GOMP_SPINCOUNT=3000, as Ray's workers have them.
 """
 
 import argparse

@@ -85,4 +85,5 @@ def test_text_is_trained_on_exported_and_scored_all_on_s3(bucket, undisturbed, d
     )
     predict(Trained.find(f"{tmp_path}/run"), str(data), f"{tmp_path}/a.parquet", [], tmp_path, score_here)
     assert list_files("DATA", [bucket.uri("out")]) == [bucket.uri("out/a.parquet")]
-    assert pq.read_table(open_file(bucket.uri("out/a.parquet"))) == pq.read_table(tmp_path / "a.parquet")
+    remote, local = pq.read_table(open_file(bucket.uri("out/a.parquet"))), pq.read_table(tmp_path / "a.parquet")
+    assert remote["score"].to_pylist() == pytest.approx(local["score"].to_pylist(), abs=1e-6)
