@@ -95,10 +95,8 @@ class Cache:
 
     def renew(self, slots: np.ndarray, admitted: np.ndarray) -> None:
         """Makes these pinned rows untrained again: with their first values if they are admitted, else zeros."""
-        streams, records = (
-            self._backend.streams,
-            self._layout.blank(self.tier.slots.tables[slots], self.tier.slots.ids[slots]),
-        )
+        streams = self._backend.streams
+        records = self._layout.blank(self.tier.slots.tables[slots], self.tier.slots.ids[slots])
         self._initialise(records, np.flatnonzero(admitted))
         streams.rows.wait(streams.compute.mark())
         self.tier.before_change(slots)

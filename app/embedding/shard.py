@@ -79,15 +79,13 @@ class Shard:
             cache for cache in self.caches if cache.bank.features and (first or not cache.bank.replicated)
         ]
         self._own_tables = np.isin(np.arange(len(config.tables)), [t for c in self.own_caches for t in c.bank.tables])
-        self.folder, self.admissions = (
-            folder,
-            {
-                feature.table_number: Admission(feature.table.admit_after, feature.table.admit_counters)
-                for bank in banks
-                for feature in bank.features
-                if feature.table.admit_after > 1
-            },
-        )
+        self.folder = folder
+        self.admissions = {
+            feature.table_number: Admission(feature.table.admit_after, feature.table.admit_counters)
+            for bank in banks
+            for feature in bank.features
+            if feature.table.admit_after > 1
+        }
         self._counts = {name: np.zeros(len(config.tables), np.int64) for name in COUNTERS}
         self._in_flight: deque[Prefetched] = deque()
         self._cancelled, self._loaders = False, ThreadPoolExecutor(_LOADERS, "load")

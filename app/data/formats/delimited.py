@@ -150,15 +150,10 @@ class Delimited(Source):
 
     def _tidy(self, rows: np.ndarray, raw: dict[str, pa.Array]) -> Records:
         good, arrays = np.ones(len(rows), bool), {}
-
-        def reject(name: str, at: int, problem: str) -> None:
-            if good[at]:
-                good[at] = False
-                self._reject(rows[at], name, problem)
-
         for cells in self._cells:
             column = cells.column
-            arrays[column.field] = cells.tidy(raw[column.field], functools.partial(reject, column.name))
+            reject = functools.partial(self._reject_once, rows, good, column.name)
+            arrays[column.field] = cells.tidy(raw[column.field], reject)
             for mark, (at, example) in cells.marks.items():
                 self._marks.setdefault(mark, (rows[at], column.name, example))
         if "." in self._marks and ("," in self._marks or self._data.decimal):

@@ -67,11 +67,6 @@ class JsonLines(Source):
                 arrays[column.field] = self._array(column, values, reject)
             yield Records(self.path, rows, arrays).filter(good)
 
-    def _reject_once(self, rows: np.ndarray, good: np.ndarray, name: str, at: int, problem: str) -> None:
-        if good[at]:
-            good[at] = False
-            self._reject(rows[at], name, problem)
-
     def _objects(self) -> Iterator[tuple[np.ndarray, list[dict[str, Any]]]]:
         counter = itertools.count()
         with reading(self.path, self.kind), open_text(self.path) as stream:

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from app.config.schema import DataConfig
 from app.data.columns import Column
 from app.data.records import Records, describe_fault
@@ -45,3 +47,9 @@ class Source(ABC):
         self.bad_rows, self.last_fault = self.bad_rows + 1, describe_fault(self.path, row, column, problem)
         if self.bad_rows > self._data.max_bad_rows:
             raise too_many_bad_rows(self.last_fault, self.bad_rows, self._data.max_bad_rows)
+
+    def _reject_once(self, rows: np.ndarray, good: np.ndarray, column: str, at: int, problem: str) -> None:
+        """A row counts once, however many of its cells are bad."""
+        if good[at]:
+            good[at] = False
+            self._reject(rows[at], column, problem)
