@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from app.errors import TransientError
+from app.stopwatch import EXCHANGE, Stopwatch
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class World:
     gpus: tuple[str | None, ...] = ()
     """Names each rank's GPU, once they are known."""
     channels: list["Channel"] = field(default_factory=list)
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     def close(self) -> None:
         """Closes this rank's connections, so that ranks which wait for it fail instead of hanging."""
@@ -61,7 +63,7 @@ class Channel:
     """One process group. Each thread that issues collectives needs its own, so that they keep their order."""
 
     def __init__(self, world: World, name: str) -> None:
-        self.rank, self.size = world.rank, world.size
+        self.rank, self.size, self._stopwatch = world.rank, world.size, world.stopwatch
         # NCCL needs a GPU for each rank. Otherwise their tensors go through host memory.
         self._takes_cuda = len(set(world.gpus[: self.size]) - {None}) == self.size
         self._nccl: Any = None
@@ -77,7 +79,7 @@ class Channel:
         else:
             options._devices = [gloo.create_device(hostname=world.address)]
         self._store, self._timeout = dist.PrefixStore(name, world.store), options._timeout
-        with losing_peers():
+        with losing_peers(), self._stopwatch.stage(EXCHANGE):
             self._group = gloo(self._store, self.rank, self.size, options)
         world.channels.append(self)
 
@@ -95,7 +97,7 @@ class Channel:
         if (group := self._group) is None:
             raise TransientError("This rank has left its peers.")
         try:
-            with losing_peers():
+            with losing_peers(), self._stopwatch.stage(EXCHANGE):
                 if arguments[0][0].is_cuda if isinstance(arguments[0], list) else arguments[0].is_cuda:
                     group = self._nccl = self._nccl or dist.ProcessGroupNCCL(
                         dist.PrefixStore("nccl", self._store), self.rank, self.size, self._timeout

@@ -15,3 +15,7 @@ def make_table(words: Sequence[str], numbers: Sequence[str]) -> Table:
 
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
+
+
+def rank_span(ranks: Sequence[int]) -> str:
+    return f"{ranks[0]}-{ranks[-1]}" if len(ranks) > 1 else str(ranks[0])

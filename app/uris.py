@@ -2,6 +2,10 @@
 
 import re
 
+# A secret key may hold a slash that nobody escaped. After a colon, digits and a slash are a port and a path instead.
+_USER = re.compile(r"://(?:[^/\s]*|[^/\s:@]+:(?!\d*/)[^\s@]*)@")
+_QUERY = re.compile(r'(://[^\s?"]*)\?[^\s"]*[^\s".,:;]')
+
 
 def is_uri(location: str) -> bool:
     return re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", location) is not None
@@ -9,7 +13,7 @@ def is_uri(location: str) -> bool:
 
 def without_credentials(text: str) -> str:
     """Drops the user, the password and the query from any URI in the text."""
-    return re.sub(r"(://[^\s?\"]*)\?[^\s\"]*[^\s\".,:;]", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+    return _QUERY.sub(r"\1", _USER.sub("://", text))
 
 
 def join(location: str, name: str) -> str:

@@ -256,6 +256,7 @@ class ClusterConfig:
     timeout_seconds: float = setting(
         "How long to wait for another worker, for `run.dir`'s server, or for machines.", 1800, above=0, most=10**6
     )
+    stall_seconds: float = setting("Name the rank that holds training up, once it has for so long.", 120, least=1)
 
     def __post_init__(self) -> None:
         if len(self.workers) not in (1, 2) or self.min_workers > self.max_workers:
@@ -297,6 +298,14 @@ class MlflowConfig:
 
 
 @dataclass(frozen=True)
+class TraceConfig:
+    steps: int = setting(
+        "Steps that each rank records with torch's profiler, to `run.dir/traces`.", 0, least=0, most=100
+    )
+    after_steps: int = setting("Steps to train first, each time the workers start.", 10, least=0)
+
+
+@dataclass(frozen=True)
 class Feature:
     """One id column feeding one table."""
 
@@ -322,6 +331,7 @@ class Config:
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     mlflow: MlflowConfig = field(default_factory=MlflowConfig)
+    trace: TraceConfig = field(default_factory=TraceConfig)
     fitted: Fitted = field(default_factory=Fitted, metadata={"derived": True})
 
     def __post_init__(self) -> None:

@@ -6,15 +6,14 @@ from rich.console import Console
 from rich.text import Text
 
 from app.sizes import format_size
-from app.text_tables import make_table, percent
+from app.text_tables import make_table, percent, rank_span
 
 
 def print_plan(report: dict[str, Any]) -> None:
     sizes = make_table(["table", "placement"], ["row", "rows", "disk", "SSD", "cache", "hit rate"])
     rates = make_table(["hit rate by cache size"], [format_size(point["cache_size"]) for point in report["hit_rates"]])
     for name, table in report["tables"].items():
-        first, last = table["ranks"][0], table["ranks"][-1]
-        place = f"{table['sharding']} {first}" + (f"-{last}" if last > first else "")
+        place = f"{table['sharding']} {rank_span(table['ranks'])}"
         row = f"{table['row_bytes']}B" + (f"+{table['resident_bytes']}B" if table["resident_bytes"] else "")
         amounts = (format_size(table[key]) for key in ("disk_bytes", "ssd_bytes", "cache_bytes"))
         sizes.add_row(Text(name), place, row, f"{table['rows']:,}", *amounts, percent(table["hit_rate"]))

@@ -1,20 +1,14 @@
-"""Sizes each shard's cache, and tells before a run starts whether it fits its machines."""
+"""Tells before a run starts whether it fits its machines."""
 
-import shutil
-import tempfile
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from app.config import Config
 from app.embedding.banks import CacheSize
-from app.filesystems import nearest_existing
-from app.memory import free_memory
 from app.planning.forecast import Forecast
-from app.sharding.plan import Topology
+from app.planning.machines import Machine, cache_sizes, disk_at
 from app.sizes import format_size
 from app.uris import is_uri
 
@@ -22,58 +16,14 @@ _INDEX_BYTES, _SLOT_BYTES, _STATE_INDEX_BYTES = 16, 45, 21
 _STEP_MARGIN = 1.25
 
 
-@dataclass(frozen=True)
-class Machine:
-    """What one rank finds free."""
+class _Needs(NamedTuple):
+    """One shard's, in bytes."""
 
-    host: str
-    memory: int
-    gpu: str | None
-    gpu_memory: int | None
-    scratch: str
-    disk: int
-    disk_id: int
-
-    @staticmethod
-    def here(config: Config, host: str, is_shard: bool, device: torch.device) -> "Machine":
-        scratch = config.scratch_dir if is_shard else tempfile.gettempdir()
-        gpu, gpu_memory = None, None
-        if device.type == "cuda":
-            index = torch.cuda.current_device() if device.index is None else device.index
-            gpu, gpu_memory = str(torch.cuda.get_device_properties(index).uuid), torch.cuda.mem_get_info(index)[0]
-        return Machine(host, free_memory(), gpu, gpu_memory, scratch, *_disk_at(scratch))
-
-
-def like_this_machine(config: Config, hosts: int, device: torch.device) -> tuple[Topology, list[Machine]]:
-    """The most workers, and the shard actors, spread evenly over hosts that each have what this one has free."""
-    counts = config.cluster.max_workers, config.cluster.shard_actors
-    topology = Topology(tuple(f"host {i * hosts // count}" for count in counts for i in range(count)), counts[1])
-    kinds = {is_shard: Machine.here(config, "", is_shard, device) for is_shard in (False, True)}
-    machines = (replace(kinds[rank in topology.shards], host=host) for rank, host in enumerate(topology.hosts))
-    return topology, [replace(each, gpu=each.gpu and f"GPU {rank}") for rank, each in enumerate(machines)]
-
-
-def _disk_at(path: str) -> tuple[int, int]:
-    nearest = nearest_existing(path)
-    return shutil.disk_usage(nearest).free, nearest.stat().st_dev
-
-
-def cache_sizes(forecast: Forecast, machines: Sequence[Machine]) -> list[CacheSize]:
-    """Unless it is set, a cache takes a third of what is free, shared among the ranks on that GPU or host."""
-    storage, sizes = forecast.plan.config.storage, []
-    hosts, gpus = Counter(machine.host for machine in machines), Counter((each.host, each.gpu) for each in machines)
-    for machine in machines:
-        device = host = machine.memory // hosts[machine.host] // 3
-        if machine.gpu_memory is None:
-            host = 0
-        else:
-            device = machine.gpu_memory // gpus[machine.host, machine.gpu] // 3
-        sizes.append(
-            CacheSize(
-                storage.cache_size or device, host if storage.host_cache_size is None else storage.host_cache_size
-            )
-        )
-    return sizes
+    cache: float
+    """On its device."""
+    memory: float
+    """On its host, beside that."""
+    ssd: float
 
 
 def check_fit(forecast: Forecast, machines: Sequence[Machine], saved_bytes: int) -> tuple[str | None, list[str]]:
@@ -101,7 +51,7 @@ def find_shortfalls(forecast: Forecast, machines: Sequence[Machine], saved_bytes
 def _cache_shortfalls(forecast: Forecast, machines: Sequence[Machine]) -> Iterator[str]:
     """Only a clear one: the first step finds the exact need."""
     needs = [forecast.step_bytes(rank) for rank in range(len(machines))]
-    for need, size in sorted(zip(needs, cache_sizes(forecast, machines), strict=True), reverse=True):
+    for need, size in sorted(zip(needs, cache_sizes(forecast.plan.config, machines), strict=True), reverse=True):
         if need > _STEP_MARGIN * size.device:
             yield (
                 f"storage.cache_size is too small: a step needs about {format_size(need)} on one shard, which has "
@@ -111,39 +61,42 @@ def _cache_shortfalls(forecast: Forecast, machines: Sequence[Machine]) -> Iterat
             return
 
 
+def _needs(forecast: Forecast, rank: int, size: CacheSize) -> _Needs:
+    traffic, shares = forecast.traffic(rank, sum(size), forecast.steps), forecast.plan.shares(rank)
+    used = forecast.used * shares
+    used_bytes = used @ forecast.row_bytes
+    cache = min(size.device, used_bytes)
+    host_cache = min(size.host, used_bytes - cache)
+    slots = used.sum() * (cache + host_cache) / max(used_bytes, 1)
+    state = forecast.whole_bytes - forecast.record_bytes
+    resident = traffic.evicted_rows @ (state + _STATE_INDEX_BYTES * (state > 0))
+    index = _INDEX_BYTES * np.maximum(forecast.preloaded * shares, traffic.evicted_rows).sum()
+    return _Needs(cache, host_cache + slots * _SLOT_BYTES + resident + index, forecast.ssd_bytes(rank, traffic).sum())
+
+
 def _shortfalls(forecast: Forecast, machines: Sequence[Machine], saved_bytes: int, how: str) -> Iterator[str]:
     """`saved_bytes` of checkpoints are in `run.dir` already."""
     config, rows = forecast.plan.config, forecast.rows(forecast.used)
     checkpoint = max(rows @ forecast.whole_bytes - saved_bytes, 0)
-    run_free, run_disk = (np.inf, None) if is_uri(config.run_dir) else _disk_at(config.run_dir)
+    run_free, run_disk = (np.inf, None) if is_uri(config.run_dir) else disk_at(config.run_dir)
     if checkpoint > run_free:
         yield (
             f"run.dir needs {how} {format_size(checkpoint)} for a checkpoint of {rows.sum():,.0f} rows, and "
             f"{config.run_dir} has {format_size(run_free)} free. Choose a larger disk or an object store."
         )
     memory, disk = dict.fromkeys(machines, 0.0), dict.fromkeys(machines, 0.0)  # Each under the first rank to use it.
-    for rank, (machine, size) in enumerate(zip(machines, cache_sizes(forecast, machines), strict=True)):
-        traffic, shares = forecast.traffic(rank, sum(size), forecast.steps), forecast.plan.shares(rank)
+    for rank, (machine, size) in enumerate(zip(machines, cache_sizes(config, machines), strict=True)):
+        needs = _needs(forecast, rank, size)
         host = next(other for other in machines if other.host == machine.host)
         store = next(other for other in machines if (other.host, other.disk_id) == (machine.host, machine.disk_id))
-        disk[store] += forecast.ssd_bytes(rank, traffic).sum()
-        if config.cluster.shard_actors:  # Each keeps its part of the checkpoint.
-            disk[store] += (machine.disk_id != run_disk) * (rows * shares @ forecast.whole_bytes)
-        used = forecast.used * shares
-        cache = min(size.device, used @ forecast.row_bytes)
-        host_cache = min(size.host, used @ forecast.row_bytes - cache)
-        slots = used.sum() * (cache + host_cache) / max(used @ forecast.row_bytes, 1)
-        state = forecast.whole_bytes - forecast.record_bytes
-        memory[host] += (
-            host_cache + slots * _SLOT_BYTES + traffic.evicted_rows @ (state + _STATE_INDEX_BYTES * (state > 0))
-        )
-        memory[host] += _INDEX_BYTES * np.maximum(forecast.preloaded * shares, traffic.evicted_rows).sum()
-        if machine.gpu_memory is None:
-            memory[host] += cache
-        elif cache > machine.gpu_memory:
+        memory[host] += needs.memory + (needs.cache if machine.gpu_memory is None else 0)
+        disk[store] += needs.ssd
+        if config.cluster.shard_actors and machine.disk_id != run_disk:  # Each keeps its part of the checkpoint.
+            disk[store] += rows * forecast.plan.shares(rank) @ forecast.whole_bytes
+        if machine.gpu_memory is not None and needs.cache > machine.gpu_memory:
             yield (
-                f"The cache needs {how} {format_size(cache)} on a GPU that has {format_size(machine.gpu_memory)} "
-                "free. Lower storage.cache_size."
+                f"The cache needs {how} {format_size(needs.cache)} on a GPU that has "
+                f"{format_size(machine.gpu_memory)} free. Lower storage.cache_size."
             )
     for machine in disk:
         shared = checkpoint * (machine == machines[0] and machine.disk_id == run_disk)
@@ -158,6 +111,5 @@ def _shortfalls(forecast: Forecast, machines: Sequence[Machine], saved_bytes: in
             yield (
                 f"One machine's shards need {how} {format_size(memory[machine])} of memory for their caches, indexes "
                 f"and state, and it has {format_size(machine.memory)} free. Lower storage.cache_size or "
-                "storage.host_cache_size, offload the optimizer state, "
-                "or add machines."
+                "storage.host_cache_size, offload the optimizer state, or add machines."
             )

@@ -60,6 +60,14 @@ class Forecast:
         needed = [min(int(rows[np.unique(bank.tables)].sum()), bank.most_rows) for bank in banks]
         return divide_cache(max(cache_size, int(self.step_bytes(rank)) + 1), banks, needed, self.reuse(rank))
 
+    def cached_bytes(self, rank: int, cache_size: int) -> np.ndarray:
+        """A bank's slots go to its most popular rows."""
+        reuse, cached = self.reuse(rank), np.zeros(len(self.layouts))
+        for bank, capacity in zip(self.plan.banks_on(rank), self.capacities(rank, cache_size), strict=True):
+            rows = reuse.rows[own := np.unique(bank.tables)]
+            cached[own] = rows @ _popular_share(rows.sum(axis=0), capacity) * bank.layout.row_bytes
+        return cached
+
     def traffic(self, rank: int, cache_size: int, steps: float) -> Traffic:
         totals, rows = np.zeros((3, len(self.layouts))), self.profile.popularity * self.plan.shares(rank)[:, None]
         rates, epoch = self.profile.rates * self._batch, self.profile.samples / self._batch
@@ -80,7 +88,7 @@ class Forecast:
         return sizes
 
 
-def popular_share(rows: np.ndarray, capacity: int) -> np.ndarray:
+def _popular_share(rows: np.ndarray, capacity: int) -> np.ndarray:
     """How much of each group of rows, in ascending order of popularity, a cache of the most popular holds."""
     more_popular = np.cumsum(rows[::-1])[::-1] - rows
     return np.clip((capacity - more_popular) / (rows + 1e-9), 0, 1)
@@ -99,6 +107,6 @@ def _run_cache(rows: np.ndarray, rates: np.ndarray, capacity: int, steps: float,
         return np.stack([first_uses, 0 * first_uses, 0 * first_uses])
     # Later epochs repeat the first's rows, some of which the cache still has.
     full_steps = first_epoch - fill + (steps - first_epoch) * (1 - (fill / epoch) ** 2 / 2)
-    misses = -np.expm1(-rates) * (np.exp(-rates * fill) + 1 - popular_share(every, capacity)) / 2 * full_steps
+    misses = -np.expm1(-rates) * (np.exp(-rates * fill) + 1 - _popular_share(every, capacity)) / 2 * full_steps
     evicted = -np.expm1(-np.minimum(misses, rates * first_epoch))
     return np.stack([first_uses + rows @ misses, rows @ misses, rows @ evicted])

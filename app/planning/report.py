@@ -1,4 +1,4 @@
-"""`embank plan`: the placement, memory, disk and hit rates to expect."""
+"""The plan of a run as plain data: the placement, memory, disk and hit rates to expect."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,69 +10,78 @@ from app.config import Config
 from app.data.dataset import open_dataset
 from app.data.discovery import list_files
 from app.errors import InputError
-from app.planning.fit import cache_sizes, find_shortfalls, like_this_machine
-from app.planning.forecast import Forecast, popular_share
+from app.planning.fit import find_shortfalls
+from app.planning.forecast import Forecast, Traffic
+from app.planning.machines import Machine, cache_sizes, like_this_machine, most_cache
 from app.planning.placement import Costs, make_plan
 from app.planning.profile import SAMPLE_IDS, take_profile
 from app.planning.replay import Replay
 from app.sizes import format_size, parse_size
 
 VERSION = 1
-_CURVE = (0.01, 0.03, 0.1, 0.3, 1.05)  # Shares of the fullest shard's rows.
+# Shares of the fullest shard's rows. A replay costs time for each.
+_REPLAYED_CURVE = (0.01, 0.03, 0.1, 0.3, 1.05)
+_FORECAST_CURVE = (0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.6, 1.05)
 _CLOSER_LOOK = 8
 _NEARLY_BEST = 0.02
 
 
 def plan_run(config: Config, hosts: int = 1) -> dict[str, Any]:
     """For the most workers, spread evenly over hosts that each have this machine's free memory and disk."""
-    workers, actors = config.cluster.max_workers, config.cluster.shard_actors
-    if not 1 <= hosts <= (actors or workers):
-        raise InputError(f"--hosts is {hosts}. It must be from 1 to the number of shards, {actors or workers}.")
+    shards = config.cluster.shard_actors or config.cluster.max_workers
+    if not 1 <= hosts <= shards:
+        raise InputError(f"--hosts is {hosts}. It must be from 1 to the number of shards, {shards}.")
     device = torch.device("cuda" if config.cluster.device != "cpu" and torch.cuda.is_available() else "cpu")
     topology, machines = like_this_machine(config, hosts, device)
-    names = topology.hosts
     dataset = open_dataset(config, list_files("data.train", config.data.train), config.fitted)
     config, groups, pretrained = dataset.config, dataset.train, dataset.pretrained
     profile = take_profile(config, groups, pretrained)
     plan = make_plan(config, topology, profile)  # From the sample that `embank train` takes.
     if profile.sampled < profile.samples:
         profile = take_profile(config, groups, pretrained, _CLOSER_LOOK * SAMPLE_IDS)
-    forecast, ranks = Forecast(plan, profile), range(plan.ranks)
+    forecast = Forecast(plan, profile)
+    report = _describe(forecast, Replay(forecast, groups, len(_REPLAYED_CURVE) + 1), machines, _REPLAYED_CURVE)
+    certain, likely = find_shortfalls(forecast, machines, saved_bytes=0)
+    return report | {"fits": not certain, "advice": (certain or likely)[:1] or [_advice(report)]}
 
-    replay = Replay(forecast, groups, len(_CURVE) + 1)
-    sizes, rows = cache_sizes(forecast, machines), forecast.rows(replay.used)
+
+def outlook_of(forecast: Forecast, machines: Sequence[Machine]) -> dict[str, Any]:
+    """The same for a run that is starting on these machines. It has no time for a replay, and gives no verdict."""
+    return _describe(forecast, _NoReplay(forecast), machines, _FORECAST_CURVE)
+
+
+class _NoReplay:
+    steps = 0
+
+    def __init__(self, forecast: Forecast) -> None:
+        self._forecast = forecast
+        self.used, self.uses = forecast.used, forecast.profile.step_rows * forecast.steps
+
+    def traffic(self, rank: int, cache_size: int) -> Traffic:
+        return self._forecast.traffic(rank, cache_size, self._forecast.steps)
+
+
+def _describe(
+    forecast: Forecast, replay: Replay | _NoReplay, machines: Sequence[Machine], curve: Sequence[float]
+) -> dict[str, Any]:
+    plan, ranks = forecast.plan, range(forecast.plan.ranks)
+    sizes, rows = cache_sizes(plan.config, machines), forecast.rows(replay.used)
     traffic = [replay.traffic(rank, sizes[rank].device) for rank in ranks]
     below = [replay.traffic(rank, sum(sizes[rank])) if sizes[rank].host else traffic[rank] for rank in ranks]
-    ssd = np.array([forecast.ssd_bytes(rank, below[rank]) for rank in ranks])
-    held = np.array([plan.shares(rank) * replay.used * forecast.row_bytes for rank in ranks])
-    cached = np.array([_cached_bytes(forecast, rank, sizes[rank].device) for rank in ranks])
-    copies = np.array([plan.shares(rank) for rank in ranks]).sum(axis=0)
-
-    def hit_rates(misses: Sequence[np.ndarray]) -> list[float | None]:
-        """Each table's, then that of all."""
-        each = np.minimum(np.sum(misses, axis=0) / copies, replay.uses)
-        pairs = zip([*each, each.sum()], [*replay.uses, replay.uses.sum()], strict=True)
-        return [float(1 - missed / uses) if uses else None for missed, uses in pairs]
-
-    least = 1.25 * max(map(forecast.step_bytes, ranks))
-    tried = sorted({parse_size(format_size(max(share * held.sum(axis=1).max(), least, 1))) or 1 for share in _CURVE})
-    curve = {size: hit_rates([replay.traffic(rank, size).misses for rank in ranks]) for size in tried}
-    expected, loads = hit_rates([part.misses for part in traffic]), Costs(config, topology, profile).loads(plan.places)
-
-    def rates_of(table: int) -> dict[str, Any]:
-        points = [{"cache_size": size, "hit_rate": rates[table]} for size, rates in curve.items()]
-        return {"hit_rate": expected[table], "hit_rates": points}
-
-    certain, likely = find_shortfalls(forecast, machines, saved_bytes=0)
-    report = {
+    ssd = np.array([forecast.ssd_bytes(rank, below[rank]) for rank in ranks])  # [ranks, tables]
+    cached = np.sum([forecast.cached_bytes(rank, sizes[rank].device) for rank in ranks], axis=0)
+    work = Costs(plan.config, plan.topology, forecast.profile).loads(plan.places)
+    *table_rates, all_rates = _hit_rates(forecast, replay, traffic, curve)
+    return {
         "version": VERSION,
         "steps": forecast.steps,
         "replayed_steps": replay.steps,
         "cache_size": sizes[-1].device,
         "host_cache_size": sizes[-1].host,
+        "most_cache_size": most_cache(machines),
         "disk_bytes": round(rows @ forecast.whole_bytes),
         "ssd_bytes": round(ssd.sum()),
-        **rates_of(-1),
+        **all_rates,
         "tables": {
             name: {
                 "sharding": plan.places[i].sharding,
@@ -82,48 +91,56 @@ def plan_run(config: Config, hosts: int = 1) -> dict[str, Any]:
                 "rows": round(rows[i]),
                 "disk_bytes": round(rows[i] * forecast.whole_bytes[i]),
                 "ssd_bytes": round(ssd[:, i].sum()),
-                "cache_bytes": round(cached[:, i].sum()),
-                **rates_of(i),
+                "cache_bytes": round(cached[i]),
+                **table_rates[i],
             }
-            for i, name in enumerate(config.tables)
+            for i, name in enumerate(plan.config.tables)
         },
         "shards": [
             {
                 "rank": rank,
-                "host": names[rank],
-                "work": float(loads[rank, 1] / loads[:, 1].sum()),
+                "host": machines[rank].host,
+                "work": float(work[rank, 1] / work[:, 1].sum()),
                 "ssd_bytes": round(ssd[rank].sum()),
             }
             for rank in ranks
-            if loads[rank].any() or rank in topology.shards
+            if work[rank].any() or rank in plan.topology.shards
         ],
-        "fits": not certain,
-    }
-    return report | {
-        "advice": (certain or likely)[:1]
-        or _advice(report, machines[-1].gpu_memory or machines[-1].memory // names.count(names[-1]))
     }
 
 
-def _cached_bytes(forecast: Forecast, rank: int, size: int) -> np.ndarray:
-    """A bank's slots go to its most popular rows."""
-    reuse, cached = forecast.reuse(rank), np.zeros(len(forecast.layouts))
-    for bank, capacity in zip(forecast.plan.banks_on(rank), forecast.capacities(rank, size), strict=True):
-        rows = reuse.rows[own := np.unique(bank.tables)]
-        cached[own] = rows @ popular_share(rows.sum(axis=0), capacity) * bank.layout.row_bytes
-    return cached
+def _hit_rates(
+    forecast: Forecast, replay: Replay | _NoReplay, expected: Sequence[Traffic], curve: Sequence[float]
+) -> list[dict[str, Any]]:
+    """The hit rate to expect, and those of other cache sizes: for each table, then for all."""
+    ranks = range(forecast.plan.ranks)
+    shares = np.array([forecast.plan.shares(rank) for rank in ranks])
+
+    def rates(traffic: Sequence[Traffic]) -> list[float | None]:
+        misses = np.minimum(np.sum([part.misses for part in traffic], axis=0) / shares.sum(axis=0), replay.uses)
+        pairs = zip([*misses, misses.sum()], [*replay.uses, replay.uses.sum()], strict=True)
+        return [float(1 - missed / uses) if uses else None for missed, uses in pairs]
+
+    fullest = (shares @ (replay.used * forecast.row_bytes)).max()
+    least = max(1.25 * max(map(forecast.step_bytes, ranks)), 1)
+    sizes = sorted({parse_size(format_size(max(share * fullest, least))) or 1 for share in curve})
+    by_size = {size: rates([replay.traffic(rank, size) for rank in ranks]) for size in sizes}
+    return [
+        {"hit_rate": rate, "hit_rates": [{"cache_size": size, "hit_rate": by_size[size][i]} for size in sizes]}
+        for i, rate in enumerate(rates(expected))
+    ]
 
 
-def _advice(report: dict[str, Any], free: int) -> list[str]:
+def _advice(report: dict[str, Any]) -> str:
     now, points = report["hit_rate"], report["hit_rates"]
     if now is None:
-        return ["The sample has no ids. Check each table's features."]
-    if not (affordable := [point for point in points if point["cache_size"] <= free / 2]):
-        return [f"It fits, with a hit rate of {now:.0%}. Memory leaves no room for a larger cache."]
+        return "The sample has no ids. Check each table's features."
+    if not (affordable := [point for point in points if point["cache_size"] <= report["most_cache_size"]]):
+        return f"It fits, with a hit rate of {now:.0%}. Memory leaves no room for a larger cache."
     enough = next(point for point in affordable if point["hit_rate"] >= affordable[-1]["hit_rate"] - _NEARLY_BEST)
     setting = f"storage.cache_size={format_size(enough['cache_size'])}"
     if enough["hit_rate"] > now + _NEARLY_BEST:
-        return [f"It fits. {setting} would raise the hit rate from {now:.0%} to {enough['hit_rate']:.0%}."]
+        return f"It fits. {setting} would raise the hit rate from {now:.0%} to {enough['hit_rate']:.0%}."
     if enough["cache_size"] < report["cache_size"] / 2 and enough["hit_rate"] >= now - _NEARLY_BEST:
-        return [f"It fits, with a hit rate of {now:.0%}. {setting} would do as well."]
-    return [f"It fits, with a hit rate of {now:.0%}. A larger cache in this memory would add little."]
+        return f"It fits, with a hit rate of {now:.0%}. {setting} would do as well."
+    return f"It fits, with a hit rate of {now:.0%}. A larger cache in this memory would add little."

@@ -1,7 +1,7 @@
 """Progress on standard error: bars on a terminal, plain lines elsewhere."""
 
-import math
 import time
+from datetime import timedelta
 
 from rich import progress
 from rich.console import Console
@@ -10,9 +10,9 @@ from rich.text import Text
 from app.metrics.report import in_words
 from app.sizes import format_size
 from app.text_tables import make_table, percent
-from app.tracking.events import Evaluated, Evaluating, Event, Preloading, Progress, Saved, Started, Summary, hit_rate
+from app.tracking import events
 
-_LINE_SECONDS = 10
+_LINE_SECONDS, _LONGEST_LINE_SECONDS = 10, 300
 
 
 class ConsoleSink:
@@ -29,33 +29,35 @@ class ConsoleSink:
             redirect_stdout=False,
         )
         self._tasks: dict[str, progress.TaskID] = {}
-        self._printed: dict[str, float] = {}
-        self._samples, self._seconds = 0, 0.0
+        self._began: dict[str, float] = {}
+        self._due: dict[str, float] = {}
+        self._last = 0, 0, 0.0
+        """The step, the samples and the seconds that were last shown."""
+        self._losses: list[float] = []
 
     def say(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)
 
-    def send(self, event: Event) -> None:
+    def send(self, event: events.Event) -> None:
         match event:
-            case Started():
-                self._samples, self._seconds = event.samples, 0.0
-                self._printed.clear()
+            case events.Started():
+                self._last, self._losses = (event.step, event.samples, 0.0), []
+                self._began.clear()
                 start = f"from the checkpoint of step {event.step:,}" if event.step else "from the start"
                 self.say(f"Training on {len(event.workers)} worker(s), {start}.")
-            case Saved():
+            case events.Saved():
                 self.say(f"Saved step {event.step:,}: {format_size(event.new_bytes)} new, in {event.seconds:.1f} s.")
-            case Preloading():
-                self._show("Writing rows", event.rows, event.total, "")
-            case Progress():
-                rate = (event.samples - self._samples) / (event.seconds - self._seconds)
-                self._samples, self._seconds = event.samples, event.seconds
-                loss = sum(event.losses) / len(event.losses)
-                self._show("Training", event.step, event.steps, f"loss {loss:.4f}, {rate:,.0f} samples/s")
-            case Evaluating(last=True):
-                self._show("Evaluating", event.step, event.steps, "")
-            case Evaluated():
+            case events.Preloading():
+                self._show("Writing rows", event.rows, event.total)
+            case events.Progress():
+                self._show_training(event)
+            case events.Evaluating(last=True):
+                self._show("Evaluating", event.step, event.steps)
+            case events.Evaluated():
                 self.say(f"Step {event.step:,}: " + "\n".join(in_words(event.metrics)))
-            case Summary():
+            case events.Traced():
+                self.say(f"Traced steps {event.first_step:,} to {event.last_step:,}: {event.folder}")
+            case events.Summary():
                 self._stop_bars()
                 self._summarise(event)
 
@@ -67,21 +69,40 @@ class ConsoleSink:
             self._bars.stop()
             self._tasks.clear()
 
-    def _show(self, phase: str, done: int, total: int, detail: str) -> None:
+    def _show_training(self, now: events.Progress) -> None:
+        """Figures cover the time since the last. The first have no rate, which the warm-up would make look poor."""
+        step, samples, seconds = self._last
+        self._losses += now.losses
+        detail = f"loss {sum(self._losses) / len(self._losses):.4f}"
+        if seconds:
+            detail += f", {(now.samples - samples) / (now.seconds - seconds):,.0f} samples/s"
+        if seconds and now.step < now.steps and not self._console.is_interactive:
+            left = (now.seconds - seconds) / (now.step - step) * (now.steps - now.step)
+            detail += f", {timedelta(seconds=round(left))} left"
+        if self._show("Training", now.step, now.steps, detail):
+            self._last, self._losses = (now.step, now.samples, now.seconds), []
+
+    def _show(self, phase: str, done: int, total: int, detail: str = "") -> bool:
+        """Returns whether it did. Lines come more rarely as a phase goes on, so that a long run has a short log."""
         if self._console.is_interactive:
             if phase not in self._tasks:
                 self._tasks[phase] = self._bars.add_task(phase, total=total, detail=detail)
                 self._bars.start()
             self._bars.update(self._tasks[phase], completed=done, detail=detail)
-        elif done == total or time.monotonic() - self._printed.get(phase, -math.inf) >= _LINE_SECONDS:
-            self._printed[phase] = time.monotonic()
-            self.say(f"{phase} {done:,}/{total:,}" + (f": {detail}" if detail else ""))
+            return True
+        now = time.monotonic()
+        if phase in self._began and done < total and now < self._due[phase]:
+            return False
+        lasted = now - self._began.setdefault(phase, now)
+        self._due[phase] = now + min(max(lasted / 5, _LINE_SECONDS), _LONGEST_LINE_SECONDS)
+        self.say(f"{phase} {done:,}/{total:,}" + (f": {detail}" if detail else ""))
+        return True
 
-    def _summarise(self, summary: Summary) -> None:
+    def _summarise(self, summary: events.Summary) -> None:
         table = make_table(["table"], ["rows", "hit rate", "SSD read", "SSD written"])
         for name, counts in summary.tables.items():
             sizes = format_size(counts["ssd_read_bytes"]), format_size(counts["ssd_write_bytes"])
-            table.add_row(Text(name), f"{counts['rows']:,}", percent(hit_rate(counts)), *sizes)
+            table.add_row(Text(name), f"{counts['rows']:,}", percent(events.hit_rate(counts)), *sizes)
         self._console.print(table)
         self.say(
             f"Trained {summary.steps:,} steps on {summary.samples:,} samples, "
@@ -91,3 +112,5 @@ class ConsoleSink:
             self.say(f"That is the best checkpoint. Training went on to step {summary.stopped_at:,}.")
         if summary.eval is not None:
             self.say("Eval " + "\n".join(in_words(summary.eval)))
+        if found := summary.diagnosis:
+            self.say(f"Bottleneck: {found.bottleneck}. {found.finding}\n{found.advice}")

@@ -3,6 +3,19 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from app.stopwatch import Times
+
+Counts = dict[str, int]
+"""One table's counters."""
+
+
+@dataclass(frozen=True)
+class Planned:
+    """Before an attempt begins."""
+
+    outlook: dict[str, Any]
+    """The planner's report, for the machines that it has."""
+
 
 @dataclass(frozen=True)
 class Started:
@@ -12,13 +25,17 @@ class Started:
     samples: int
     losses: list[float]
     """Of the steps up to `step`."""
-    tables: dict[str, dict[str, int]]
+    tables: dict[str, Counts]
     workers: list[dict[str, Any]]
     shards: list[dict[str, Any]]
     placement: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each table's `sharding` and `ranks`."""
     first_step: int = 0
     """Of the checkpoint that the run was warm-started from."""
+
+    @property
+    def checkpoint_step(self) -> int | None:
+        return self.step if self.step > self.first_step else None
 
 
 @dataclass(frozen=True)
@@ -45,9 +62,8 @@ class Progress:
     seconds: float
     losses: list[float]
     """One for each step since the last report."""
-    waits: dict[str, float]
-    """Seconds waited on each pipeline stage, as a mean over the ranks."""
-    tables: dict[str, dict[str, int]]
+    times: Times
+    tables: dict[str, Counts]
 
 
 @dataclass(frozen=True)
@@ -65,6 +81,31 @@ class Evaluated:
 
 
 @dataclass(frozen=True)
+class Traced:
+    first_step: int
+    last_step: int
+    folder: str
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    """The driver was told to stop, and may be killed before it has."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    bottleneck: str
+    share: float
+    """Of the slowest rank's time."""
+    rank: int
+    finding: str
+    advice: str
+    table: str | None = None
+    settings: list[str] = field(default_factory=list)
+    """Overrides that follow the advice, where it comes down to any."""
+
+
+@dataclass(frozen=True)
 class Summary:
     steps: int
     samples: int
@@ -73,13 +114,15 @@ class Summary:
     eval: dict[str, Any] | None
     restarts: int
     world_sizes: list[int]
-    tables: dict[str, dict[str, int]]
+    tables: dict[str, Counts]
     skipped_rows: int = 0
     stopped_at: int = 0
     """The last step that was trained. With early stopping, `steps` is the best."""
+    stage_seconds: Times = field(default_factory=list)
+    diagnosis: Diagnosis | None = None
 
 
-Event = Started | Saved | Preloading | Progress | Evaluating | Evaluated | Summary
+Event = Planned | Started | Saved | Preloading | Progress | Evaluating | Evaluated | Traced | Interrupted | Summary
 
 
 class Sink(Protocol):
@@ -89,7 +132,7 @@ class Sink(Protocol):
         """`status` is FINISHED, FAILED or KILLED."""
 
 
-def hit_rate(counts: dict[str, int], tier: str = "") -> float | None:
+def hit_rate(counts: Counts, tier: str = "") -> float | None:
     """`tier` is "host_" for the second cache."""
     hits, misses = (counts.get(f"{tier}cache_{outcome}", 0) for outcome in ("hits", "misses"))
     return hits / (hits + misses) if hits + misses else None

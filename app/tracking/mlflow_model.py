@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from app.errors import EmbankError, InputError
-from app.tracking.mlflow_sink import RUN_TAG, configure_client
+from app.tracking.mlflow_run import configure_client, find_run
 
 _ARTIFACT = "model"
 
@@ -49,19 +49,18 @@ class LoggedRun:
         configure_client()
         from mlflow import MlflowClient
 
-        self._uri, runs = uri, []
+        self._uri, found = uri, None
         try:
             if not uri.startswith("sqlite:///") or os.path.exists(uri.removeprefix("sqlite:///")):
                 self._client = MlflowClient(uri, uri)
-                if found := self._client.get_experiment_by_name(experiment):
-                    runs = self._client.search_runs([found.experiment_id], f"tags.`{RUN_TAG}` = '{run}'", max_results=1)
+                found = find_run(self._client, self._client.get_experiment_by_name(experiment), run)
         except Exception as error:
             raise self._failure(error) from None
-        if not runs:
+        if found is None:
             raise InputError(
                 f"MLflow at {uri} does not have this run. Give the --tracking-uri that it was trained with."
             )
-        self._run_id = runs[0].info.run_id
+        self._run_id = found.info.run_id
 
     def log_model(self, folder: Path, step: int, register: str | None) -> str:
         """Returns the model's URI. A run may have models of several steps and precisions, so none is overwritten."""

@@ -1,13 +1,16 @@
-"""`status.json` while a run trains, and the content of `summary.json` when it has ended."""
+"""Keeps `status.json` and the report up to date in `run.dir`, and gives the content of `summary.json`."""
 
 import dataclasses
 import json
+import math
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from app.errors import StorageError
+from app.tracking import report
 from app.tracking.events import Event, Progress, Saved, Started, Summary
 
 VERSION = 1
@@ -17,9 +20,9 @@ _STATUS_SECONDS, _CLOSE_SECONDS = 0.5, 30
 class RunFiles:
     """`write` replaces a file of the run's folder atomically. It may be slow, so it has a thread."""
 
-    def __init__(self, write: Callable[..., None]) -> None:
+    def __init__(self, write: Callable[..., None], page: report.Report) -> None:
         self.summary: Summary | None = None
-        self._write, self._closing = write, threading.Event()
+        self._write, self._page, self._closing = write, page, threading.Event()
         self._status: dict[str, Any] = {}
         self._thread = threading.Thread(target=self._keep_writing, name="status", daemon=True)
         self._thread.start()
@@ -28,8 +31,7 @@ class RunFiles:
         match event:
             case Started():
                 members = {"workers": event.workers, "shards": event.shards, "placement": event.placement}
-                saved = event.step if event.step > event.first_step else None
-                self._update(step=event.step, samples=event.samples, checkpoint_step=saved, **members)
+                self._update(step=event.step, samples=event.samples, checkpoint_step=event.checkpoint_step, **members)
             case Progress():
                 self._update(step=event.step, samples=event.samples)
             case Saved():
@@ -50,13 +52,17 @@ class RunFiles:
         self._status = self._status | fields
 
     def _keep_writing(self) -> None:
-        written, closing = self._status, False
+        written, reported_at, closing = self._status, -math.inf, False
         while not closing:
             closing = self._closing.wait(_STATUS_SECONDS)
-            if (status := self._status) is not written:
-                with suppress(StorageError):  # The next checkpoint reports a fault that lasts.
+            with suppress(StorageError):  # The next checkpoint reports a fault that lasts.
+                if (status := self._status) is not written:
                     self._write("status.json", _encode(status), durable=False)
                     written = status
+                due = closing or time.monotonic() - reported_at > report.REFRESH_SECONDS
+                if due and (page := self._page.render()):
+                    reported_at = time.monotonic()
+                    self._write(report.NAME, page.encode(), durable=False)
 
 
 def _encode(fields: dict[str, Any]) -> bytes:

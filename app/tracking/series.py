@@ -1,4 +1,4 @@
-"""Turns a config into named params, and events into named metrics."""
+"""Turns a config into MLflow's params, and events into its metrics."""
 
 import hashlib
 import json
@@ -8,7 +8,8 @@ from typing import Any
 
 from app.config import Config
 from app.config.convert import to_tree
-from app.tracking.events import Evaluated, Event, Progress, Started, Summary, hit_rate
+from app.tracking.events import Evaluated, Event, Progress, Started, Summary
+from app.tracking.rates import Rates, Reading
 from app.uris import without_credentials
 
 Point = tuple[str, float, int]
@@ -44,48 +45,31 @@ def _evaluation(metrics: dict[str, Any], step: int) -> list[Point]:
     return [(f"eval/{name}", value, step) for name, value in scores.items() if value is not None]
 
 
+def _named(reading: Reading) -> str:
+    member = [] if reading.member is None else [safe_name(reading.member)]
+    return "/".join([reading.family, *member, reading.name])
+
+
+def _losses(event: Started | Progress) -> list[Point]:
+    return [("train/loss", loss, step) for step, loss in enumerate(event.losses, event.step - len(event.losses) + 1)]
+
+
 class Series:
-    """The loss is logged for every step. Rates cover the time since they were last logged."""
+    """The loss is logged for every step, and the rates every so many seconds."""
 
     def __init__(self, every_seconds: float) -> None:
         self._every_seconds = every_seconds
-        self._begin(Started(step=0, samples=0, losses=[], tables={}, workers=[], shards=[]))
-
-    def _begin(self, start: Started) -> None:
-        self._last = Progress(start.step, 0, start.samples, seconds=0, losses=[], waits={}, tables=start.tables)
-        self._workers = len(start.workers)
 
     def points(self, event: Event) -> list[Point]:
-        points: list[Point] = []
-        if isinstance(event, Summary):
-            points += _evaluation(event.eval or {}, event.steps)
-        elif isinstance(event, Evaluated):
-            points += _evaluation(event.metrics, event.step)
-        if isinstance(event, Started | Progress):
-            first = event.step - len(event.losses) + 1
-            points += [("train/loss", loss, step) for step, loss in enumerate(event.losses, first)]
-        if isinstance(event, Started):
-            self._begin(event)
-        elif isinstance(event, Progress):
-            points.append(("cluster/world_size", self._workers, event.step))
-            if event.seconds - self._last.seconds >= self._every_seconds or event.step == event.steps:
-                points += [(name, value, event.step) for name, value in self._rates(event)]
-                self._last = event
-        return points
-
-    def _rates(self, now: Progress) -> Iterator[tuple[str, float]]:
-        then = self._last
-        seconds = now.seconds - then.seconds
-        yield "train/samples_per_second", (now.samples - then.samples) / seconds
-        for stage, waited in now.waits.items():
-            yield f"pipeline/{stage}/wait_seconds", waited
-            yield f"pipeline/{stage}/wait_fraction", (waited - then.waits.get(stage, 0)) / seconds
-        for name, totals in now.tables.items():
-            prefix, before = f"table/{safe_name(name)}", then.tables.get(name, {})
-            recent = {counter: total - before.get(counter, 0) for counter, total in totals.items()}
-            for tier in ("", "host_"):
-                if (rate := hit_rate(recent, tier)) is not None:
-                    yield f"{prefix}/{tier}hit_rate", rate
-            yield f"{prefix}/lookups_per_second", recent["lookups"] / seconds
-            for counter in ("cache_misses", "evictions", "rows", "ssd_read_bytes", "ssd_write_bytes"):
-                yield f"{prefix}/{counter}", totals[counter]
+        match event:
+            case Started():
+                self._rates, self._workers = Rates(event, self._every_seconds), len(event.workers)
+                return _losses(event)
+            case Progress():
+                rates = [(_named(reading), reading.value, event.step) for reading in self._rates.readings(event)]
+                return [*_losses(event), ("cluster/world_size", self._workers, event.step), *rates]
+            case Evaluated():
+                return _evaluation(event.metrics, event.step)
+            case Summary():
+                return _evaluation(event.eval or {}, event.steps)
+        return []

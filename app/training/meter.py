@@ -2,18 +2,30 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from app.checkpoint.manifest import History
 from app.collectives import Channel, World
 from app.config import Config
 from app.embedding.shard import COUNTERS, Shard
-from app.tracking.events import Event, Progress
+from app.stopwatch import STAGES, Times
+from app.tracking.events import Counts, Event, Progress
 
 _WARM_UP_STEPS = 5
 _KEPT_LOSSES = 2000
+
+
+class _Reading(NamedTuple):
+    """This rank's totals at one moment."""
+
+    clock: float
+    samples: int
+    stages: np.ndarray
+    counters: np.ndarray
 
 
 class Meter:
@@ -28,50 +40,65 @@ class Meter:
         emit: Callable[[Event], None],
         before: History,
     ) -> None:
-        self._config, self._shard, self._world, self._channel, self._emit = config, shard, world, channel, emit
-        self._interval, self._before = min(1.0, config.mlflow.every_seconds), before
+        self._config, self._shard, self._stopwatch = config, shard, world.stopwatch
+        self._channel, self._emit, self._before = channel, emit, before
+        self._interval = min(1.0, config.mlflow.every_seconds)
         self.step, self._samples, self._rate = before.step, before.samples, before.samples_per_second
         self._losses, self._unreported = deque(before.losses, _KEPT_LOSSES), list[float]()
 
-    def start(self, steps: int, waits: Mapping[str, float]) -> None:
-        self._steps, self._waits = steps, waits
-        self._started = self._reported = time.perf_counter()
-        self._warm = (self._started, self._samples)
+    def start(self, steps: int) -> None:
+        self._steps = steps
+        self._started = self._warm = self._reported = self._read()
 
     def is_due(self) -> bool:
         """Only the first rank looks at the clock. The others learn its answer from the step's all-reduce."""
-        return self._channel.rank == 0 and time.perf_counter() - self._reported >= self._interval
+        return self._channel.rank == 0 and time.perf_counter() - self._reported.clock >= self._interval
 
     def record(self, samples: int, loss: float, report: bool) -> None:
-        now, self.step, self._samples = time.perf_counter(), self.step + 1, self._samples + samples
+        self.step += 1
+        self._samples += samples
         self._losses.append(loss)
         self._unreported.append(loss)
-        self._rate = (self._samples - self._warm[1]) / (now - self._warm[0])
-        if self.step - self._before.step == _WARM_UP_STEPS:
-            self._warm = (now, self._samples)
+        self._rate = (self._samples - self._warm.samples) / (time.perf_counter() - self._warm.clock)
+        if self.step - self._before.step == _WARM_UP_STEPS and self.step < self._steps:
+            self._warm = self._read()
         if report:
-            own = torch.tensor(list(self._waits.values())) * self._world.has_samples
-            waits = self._channel.sum(own) / self._world.trainers
+            self._reported = now = self._read()
+            seconds, times = now.clock - self._started.clock, self._times(now.stages - self._started.stages)
             self._emit(
-                Progress(
-                    step=self.step,
-                    steps=self._steps,
-                    samples=self._samples,
-                    seconds=now - self._started,
-                    losses=self._unreported,
-                    waits=dict(zip(self._waits, waits.tolist(), strict=True)),
-                    tables=self._tables(),
-                )
+                Progress(self.step, self._steps, self._samples, seconds, self._unreported, times, self._totals())
             )
-            self._unreported, self._reported = [], now
+            self._unreported = []
 
     def history(self) -> History:
         """A collective."""
-        return History(self.step, self._samples, self._rate, list(self._losses), self._tables())
+        return History(self.step, self._samples, self._rate, list(self._losses), self._totals())
 
-    def _tables(self) -> dict[str, dict[str, int]]:
-        totals, tables = self._channel.sum(torch.from_numpy(self._shard.counters())).T.tolist(), {}
-        for name, counts in zip(self._config.tables, totals, strict=True):
-            earlier = self._before.tables.get(name, {}) | {"rows": 0}  # Restored rows are counted again.
-            tables[name] = {key: count + earlier.get(key, 0) for key, count in zip(COUNTERS, counts, strict=True)}
+    def since_warm_up(self) -> tuple[Times, dict[str, Counts]]:
+        """A collective. Up to the last step, which is always reported. There are no times if none was trained."""
+        first, last = self._warm, self._reported
+        if last.samples <= first.samples:
+            return [], {}
+        return self._times(last.stages - first.stages), self._tables(last.counters - first.counters)
+
+    def _read(self) -> _Reading:
+        stages = np.array(list(self._stopwatch.read().values()))
+        return _Reading(time.perf_counter(), self._samples, stages, self._shard.counters())
+
+    def _times(self, own: np.ndarray) -> Times:
+        every = np.zeros((self._channel.size, len(STAGES)))
+        every[self._channel.rank] = own
+        return [dict(zip(STAGES, row, strict=True)) for row in self._channel.sum(torch.from_numpy(every)).tolist()]
+
+    def _tables(self, own: np.ndarray) -> dict[str, Counts]:
+        sums = self._channel.sum(torch.from_numpy(own)).T.tolist()
+        return {
+            name: dict(zip(COUNTERS, row, strict=True)) for name, row in zip(self._config.tables, sums, strict=True)
+        }
+
+    def _totals(self) -> dict[str, Counts]:
+        tables = self._tables(self._shard.counters())
+        for name, counts in tables.items():
+            for key, earlier in self._before.tables.get(name, {}).items():
+                counts[key] += 0 if key == "rows" else earlier  # Restored rows are counted again.
         return tables

@@ -1,11 +1,12 @@
 """The sparse-data-dist (SDD) pipeline: each stage works on a later step than the stage after it."""
 
-import time
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, Self
 
 from app.background import Background, ClosedError
+from app.stopwatch import Stopwatch
 
 READ = "read"
 
@@ -17,37 +18,27 @@ class Pipeline:
     """
 
     def __init__(
-        self,
-        source: Iterable[Any],
-        stages: Mapping[str, Callable[[Any], Any]],
-        lookahead: int,
-        waits: dict[str, float] | None = None,
+        self, source: Iterable[Any], stages: Mapping[str, Callable[[Any], Any]], lookahead: int, stopwatch: Stopwatch
     ) -> None:
-        self.waits = {} if waits is None else waits
-        """Seconds that the caller has waited, by the stage that held the step it was waiting for."""
-        self.waits.update(dict.fromkeys([READ, *stages], 0.0) | self.waits)
-        self._threads = [Background(_stamped(source), 1, READ)]
+        self._stopwatch = stopwatch
+        *self._earlier, self._last = READ, *stages
+        self._passed = {name: threading.Semaphore(0) for name in (READ, *stages)}
+        self._threads = [Background(self._counted(READ, self._read(iter(source))), 1, READ)]
         for name, stage in stages.items():
-            ahead = lookahead if len(self._threads) == len(stages) else 1
-            self._threads.append(Background(_applied(stage, self._threads[-1]), ahead, name))
+            items = self._counted(name, self._applied(name, stage, self._threads[-1]))
+            self._threads.append(Background(items, lookahead if name == self._last else 1, name))
 
     def __iter__(self) -> Iterator[Any]:
+        """Follows each step through the stages, so that a wait is charged to the one that holds it."""
         while True:
-            since = time.perf_counter()
-            if (arrival := next(self._threads[-1], None)) is None:
+            for name in self._earlier:
+                with self._stopwatch.waiting_on(name):
+                    self._passed[name].acquire()
+            with self._stopwatch.waiting_on(self._last):
+                item = next(self._threads[-1], None)
+            if item is None:
                 return
-            item, finish_times = arrival
-            for name, finished in zip(self.waits, finish_times, strict=True):
-                self.waits[name] += max(finished - since, 0)
-                since = max(finished, since)
             yield item
-
-    @contextmanager
-    def waiting_on(self, stage: str) -> Iterator[None]:
-        """For work that a stage has left running."""
-        since = time.perf_counter()
-        yield
-        self.waits[stage] += time.perf_counter() - since
 
     def __enter__(self) -> Self:
         return self
@@ -60,15 +51,26 @@ class Pipeline:
         """Waits for the last stage to stop. Earlier ones may be in a collective with a rank that has failed."""
         self._threads[-1].join()
 
+    def _read(self, source: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            with self._stopwatch.stage(READ):
+                item = next(source, None)
+            if item is None:
+                return
+            yield item
 
-def _stamped(source: Iterable[Any]) -> Iterator[tuple[Any, list[float]]]:
-    for item in source:
-        yield item, [time.perf_counter()]
+    def _applied(self, name: str, stage: Callable[[Any], Any], arrivals: Iterator[Any]) -> Iterator[Any]:
+        with suppress(ClosedError):
+            for item in arrivals:
+                with self._stopwatch.stage(name):
+                    result = stage(item)
+                yield result
 
-
-def _applied(
-    stage: Callable[[Any], Any], arrivals: Iterator[tuple[Any, list[float]]]
-) -> Iterator[tuple[Any, list[float]]]:
-    with suppress(ClosedError):
-        for item, finish_times in arrivals:
-            yield stage(item), [*finish_times, time.perf_counter()]
+    def _counted(self, name: str, items: Iterator[Any]) -> Iterator[Any]:
+        """The stage's end counts too, whether or not it is an error."""
+        try:
+            for item in items:
+                self._passed[name].release()
+                yield item
+        finally:
+            self._passed[name].release()

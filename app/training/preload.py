@@ -14,6 +14,7 @@ from app.embedding.shard import Shard
 from app.errors import InputError
 from app.hashing import partitions_of
 from app.sharding.plan import Plan
+from app.stopwatch import Stopwatch
 from app.storage.layout import UNTRAINED
 from app.storage.precision import narrow
 from app.tracking.events import Preloading
@@ -31,7 +32,7 @@ class Preloader:
         self._tables = list(job.config.tables.items())
         self._bulk_bytes = job.config.storage.bulk_init_chunk_size
 
-    def run(self, report: Callable[[Preloading], None]) -> None:
+    def run(self, report: Callable[[Preloading], None], stopwatch: Stopwatch) -> None:
         """Ranks meet twice a second to add up their progress, so that none waits long for another."""
         for cache in self._shard.caches:
             cache.expire(self._checkpointer.history.step)
@@ -43,11 +44,12 @@ class Preloader:
         chunks, written, working = self._chunks(), 0, True
         while working:
             deadline = time.monotonic() + _REPORT_SECONDS
-            while (rows := next(chunks, None)) is not None:
-                written += rows
-                if time.monotonic() > deadline:
-                    break
-            done, working = self._channel.sum(torch.tensor([written, rows is not None])).tolist()
+            with stopwatch.stage("preload"):
+                while (rows := next(chunks, None)) is not None:
+                    written += rows
+                    if time.monotonic() > deadline:
+                        break
+                done, working = self._channel.sum(torch.tensor([written, rows is not None])).tolist()
             report(Preloading(done, total))
 
     def _owns(self, table: int, ids: np.ndarray) -> np.ndarray:

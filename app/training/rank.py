@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import torch
@@ -13,31 +13,36 @@ from app.config import Config
 from app.embedding.shard import Shard
 from app.errors import EmbankError, InputError
 from app.memory import keep_freed_memory
-from app.planning.fit import Machine, cache_sizes, check_fit
+from app.planning.fit import check_fit
 from app.planning.forecast import Forecast
+from app.planning.machines import Machine, cache_sizes
 from app.planning.placement import make_plan
+from app.planning.report import outlook_of
 from app.sharding.plan import Topology
 from app.storage.scratch import scratch_folder
-from app.tracking.events import Summary
+from app.tracking.events import Planned, Summary
 from app.training.checkpointing import Host
+from app.training.diagnosis import diagnose
 from app.training.job import Job
 from app.training.trainer import Trainer
 
 
 @contextmanager
 def open_trainer(job: Job, world: World, device: torch.device, host: Host) -> Iterator[Trainer]:
-    with closing(world), _explaining_out_of_memory(job.config):
-        forecast, machines = _plan(job, world, device)
-        plan, rank = forecast.plan, world.rank
-        world = dataclasses.replace(world, gpus=tuple(machine.gpu for machine in machines))
-        size = cache_sizes(forecast, machines)[rank]
-        with (
-            scratch_folder(Path(machines[rank].scratch)) as folder,
-            closing(
-                Shard(job.config, plan.banks_on(rank), forecast.reuse(rank), folder, size, device, rank == 0)
-            ) as shard,
-        ):
-            yield Trainer(job, plan, shard, world, device, host)
+    config, rank = job.config, world.rank
+    with closing(world), _explaining_out_of_memory(config), ExitStack() as stack:
+        with world.stopwatch.stage("start"):
+            forecast, machines = _plan(job, world, device)
+            world = dataclasses.replace(world, gpus=tuple(machine.gpu for machine in machines))
+            outlook = outlook_of(forecast, machines) if rank == 0 else {}
+            if outlook:
+                host.emit(Planned(outlook))
+            folder = stack.enter_context(scratch_folder(Path(machines[rank].scratch)))
+            banks, size = forecast.plan.banks_on(rank), cache_sizes(config, machines)[rank]
+            shard = Shard(config, banks, forecast.reuse(rank), folder, size, device, first=rank == 0)
+            stack.callback(shard.close)
+            trainer = Trainer(job, forecast.plan, outlook, shard, world, device, host)
+        yield trainer
 
 
 @contextmanager
@@ -54,10 +59,8 @@ def _explaining_out_of_memory(config: Config) -> Iterator[None]:
 
 def _plan(job: Job, world: World, device: torch.device) -> tuple[Forecast, list[Machine]]:
     """A collective. Every rank works out the same plan, and the first checks that it fits."""
-    channel, here = (
-        Channel(world, "plan"),
-        Machine.here(job.config, world.host, world.rank >= world.first_shard, device),
-    )
+    channel = Channel(world, "plan")
+    here = Machine.here(job.config, world.host, world.rank >= world.first_shard, device)
     machines = [Machine(**fields) for fields in channel.gather(dataclasses.asdict(here))]
     topology = Topology(tuple(machine.host for machine in machines), world.shard_actors)
     forecast = Forecast(make_plan(job.config, topology, job.profile), job.profile)
@@ -72,6 +75,8 @@ def _plan(job: Job, world: World, device: torch.device) -> tuple[Forecast, list[
 def finish(trainer: Trainer, job: Job) -> Summary:
     """Evaluates, or goes back to the best checkpoint. A collective, and the first rank's summary is the whole one."""
     best, sizes = trainer.stopping.best, trainer.checkpointer.world_sizes
+    times, tables = trainer.meter.since_warm_up()
+    diagnosis = diagnose(job, trainer.outlook, times, tables, any(trainer.world.gpus)) if trainer.outlook else None
     if best:
         metrics, history = best["metrics"], trainer.checkpointer.go_back(best["step"], trainer.stopping.results)
     else:
@@ -87,6 +92,8 @@ def finish(trainer: Trainer, job: Job) -> Summary:
         tables=history.tables,
         skipped_rows=job.skipped_rows,
         stopped_at=trainer.stopping.results[-1]["step"] if best else history.step,
+        stage_seconds=times,
+        diagnosis=diagnosis,
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from app.errors import EmbankError
+from app.stopwatch import Stopwatch
 from app.streams import Mark, Stream
 
 
@@ -39,8 +40,9 @@ class DivergedError(EmbankError):
 class Verdicts:
     """Every rank must have the same `lag`, to act on the flags at the same step."""
 
-    def __init__(self, stream: Stream, lag: int) -> None:
-        self._stream, self._lag, self._pending = stream, lag, deque[_Pending]()
+    def __init__(self, stream: Stream, lag: int, stopwatch: Stopwatch) -> None:
+        self._stream, self._lag, self._stopwatch = stream, lag, stopwatch
+        self._pending = deque[_Pending]()
 
     def expect(self, step: int, samples: int, totals: Tensor) -> None:
         arriving = self._stream.download(lambda: totals, np.empty(len(totals), np.float32))
@@ -50,7 +52,8 @@ class Verdicts:
         """Each step's samples and totals. Once a step asks for a checkpoint, all later ones follow it."""
         while len(self._pending) > (0 if everything else self._lag):
             pending = self._pending.popleft()
-            pending.arrived.synchronize()
+            with self._stopwatch.waiting_on("device"):
+                pending.arrived.synchronize()
             totals = Totals(*pending.totals.tolist())
             if not math.isfinite(totals.loss) or not math.isfinite(totals.square):
                 raise DivergedError(

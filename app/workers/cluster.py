@@ -9,6 +9,7 @@ from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import ray
 import torch
@@ -16,11 +17,12 @@ from ray._private.utils import get_num_cpus
 
 from app.config.schema import ClusterConfig
 from app.errors import EmbankError, InputError
-from app.planning.fit import check_fit, like_this_machine
+from app.planning.fit import check_fit
 from app.planning.forecast import Forecast
+from app.planning.machines import like_this_machine
 from app.planning.placement import make_plan
 from app.training.job import Job
-from app.workers.environment import joins_cluster
+from app.workers.environment import job_config, joins_cluster
 
 _OBJECT_STORE_BYTES = 256 * 2**20  # Tensors travel by collectives, so Ray's store holds next to nothing.
 _MOST_AUTO_CPUS = 16
@@ -42,6 +44,13 @@ class Placement:
     cpus: float
     gpu: bool
     fits: bool
+
+
+@dataclass(frozen=True)
+class Connection:
+    placement: Placement
+    tags: dict[str, str]
+    """For MLflow, to lead back to the Ray job."""
 
 
 def place(config: ClusterConfig, nodes: list[Node]) -> Placement:
@@ -113,8 +122,20 @@ def alive_nodes() -> list[Node]:
     return [Node(node.get("CPU", 0), node.get("GPU", 0)) for node in resources]
 
 
+def _tags(dashboard: str | None) -> dict[str, str]:
+    job_id, submitted = ray.get_runtime_context().get_job_id(), job_config()
+    submission = (submitted.get("metadata") or {}).get("job_submission_id")
+    tags = {
+        "ray.job_id": job_id,
+        "ray.submission_id": submission,
+        "ray.job_url": dashboard and f"http://{dashboard}/#/jobs/{quote(submission or job_id, safe='')}",
+        "ray.working_dir": (submitted.get("runtime_env") or {}).get("working_dir"),
+    }
+    return {key: value for key, value in tags.items() if value}
+
+
 @contextmanager
-def connect(config: ClusterConfig) -> Iterator[Placement]:
+def connect(config: ClusterConfig) -> Iterator[Connection]:
     try:
         with chdir(_folder_to_import_from()):
             context = ray.init(logging_level=logging.ERROR) if joins_cluster() else _start_local()
@@ -125,6 +146,6 @@ def connect(config: ClusterConfig) -> Iterator[Placement]:
             log.info("Ray dashboard: http://%s", context.dashboard_url)
         if not (placement := place(config, nodes := alive_nodes())).fits:
             log.warning("%s Waiting for the cluster to grow.", _shortfall(config, placement, nodes))
-        yield placement
+        yield Connection(placement, _tags(context.dashboard_url))
     finally:
         ray.shutdown()

@@ -2,28 +2,27 @@
 
 import functools
 import os
-import re
 import signal
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import ray
 from ray.train.v2.api.config import CheckpointConfig, FailureConfig, LoggingConfig, RunConfig, ScalingConfig
+from ray.train.v2.api.exceptions import TrainingFailedError
 from ray.train.v2.torch.torch_trainer import TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from app.config import Config
+from app.errors import EmbankError
 from app.filesystems import locate
 from app.tracking.events import Event
 from app.training.job import Job
-from app.uris import join, last_part
-from app.workers.backend import OwnProcessGroups
+from app.uris import join
+from app.workers.backend import OwnProcessGroups, RetryUnlessFailed
 from app.workers.cluster import Placement
-from app.workers.environment import thread_settings
+from app.workers.environment import interrupt_on_signals, worker_settings
 from app.workers.mailbox import Mailbox
-from app.workers.node_watch import NodeWatch
 from app.workers.relay import Relay
 from app.workers.shard_actor import start_shard_actors
 from app.workers.supervisor import Assignment
@@ -35,24 +34,27 @@ _SHARD_CLOSE_SECONDS = 30
 
 
 class _Trainer(TorchTrainer):
-    """Ray Train's own Ctrl-C handler aborts at once. The relay's goes in front of it, to save first."""
-
     relay: Relay
 
+    def _initialize_and_run_controller(self, **arguments: Any) -> Any:
+        arguments["failure_policy"] = RetryUnlessFailed(self.run_config.failure_config)
+        return super()._initialize_and_run_controller(**arguments)
+
     def _register_sigint_handler(self, controller: Any) -> None:
+        """Ray Train's own Ctrl-C handler aborts at once. The relay's goes in front of it, to save first."""
         super()._register_sigint_handler(controller)
         abort = signal.getsignal(signal.SIGINT)
         assert callable(abort)
         self.relay.take_signals(abort)
 
 
-def launch(job: Job, placement: Placement, send: Callable[[Event], None]) -> None:
+def launch(job: Job, name: str, placement: Placement, send: Callable[[Event], None]) -> None:
     """Returns when training has ended, or been stopped."""
     config, cluster = job.config, job.config.cluster
-    name = re.sub(r"[^\w.-]", "_", last_part(config.run_dir))[:100] + f"-{uuid.uuid4().hex[:6]}"
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    mailbox = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote(cluster.max_restarts)
-    shards = start_shard_actors(cluster, name)
+    beside_driver = ray.remote(Mailbox).options(name=f"{name}-mailbox", num_cpus=0, scheduling_strategy=here)
+    mailbox = beside_driver.remote(cluster.max_restarts)
+    shards = start_shard_actors(job, name, mailbox)
     elastic = cluster.min_workers < cluster.max_workers
     trainer = _Trainer(
         functools.partial(run_worker, Assignment(job, placement.cpus, os.getcwd(), mailbox, shards)),
@@ -65,18 +67,20 @@ def launch(job: Job, placement: Placement, send: Callable[[Event], None]) -> Non
         ),
         run_config=_run_config(config, name),
     )
-    trainer.relay = relay = Relay(mailbox, send, cluster.timeout_seconds, NodeWatch() if elastic else None)
+    trainer.relay = relay = Relay(mailbox, send, cluster)
+    failure = None
     try:
         with suppress(SystemExit):  # How Ray Train ends an aborted run.
             trainer.fit()
+    except TrainingFailedError as error:
+        failure = EmbankError(f"Ray Train gave up. {error}")
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        interrupt_on_signals()
         relay.close()
         if shards and relay.started:
             ray.wait([shard.close.remote() for shard in shards], num_returns=len(shards), timeout=_SHARD_CLOSE_SECONDS)
-    if relay.failure:
-        raise relay.failure
+    if failure := relay.failure or failure:
+        raise failure
 
 
 def _run_config(config: Config, name: str) -> RunConfig:
@@ -85,8 +89,8 @@ def _run_config(config: Config, name: str) -> RunConfig:
         name=name,
         storage_path=path,
         storage_filesystem=filesystem,
-        worker_runtime_env={"env_vars": thread_settings()},
+        worker_runtime_env={"env_vars": worker_settings()},
         failure_config=FailureConfig(max_failures=-1),  # The mailbox counts restarts, since the last checkpoint.
         checkpoint_config=CheckpointConfig(num_to_keep=config.checkpoint.keep),
-        logging_config=LoggingConfig("WARNING"),
+        logging_config=LoggingConfig("ERROR"),
     )

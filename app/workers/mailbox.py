@@ -1,16 +1,18 @@
 """An actor beside the driver. It outlives the workers, and carries events up from them and orders down."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from app.errors import EmbankError, TransientError
 from app.tracking.events import Event, Saved, Started
+from app.uris import without_credentials
+from app.workers.stalls import Sighting
 
 
 @dataclass(frozen=True)
 class Orders:
-    failed: bool
-    """The run is over."""
+    failure: str | None
+    """Why the run is over, if it is."""
     broken: bool
     """This attempt is over, and another may follow."""
     save: bool
@@ -22,6 +24,9 @@ class News:
     events: list[Event]
     failure: EmbankError | None
     silent_seconds: float
+    sightings: list[Sighting]
+    stopped: bool
+    """The workers have saved and stopped, as they were told to."""
 
 
 class Mailbox:
@@ -30,8 +35,15 @@ class Mailbox:
         self._failure: EmbankError | None = None
         self._max_restarts, self._fruitless, self._checkpoint_step = max_restarts, 0, 0
         self._attempt, self._broken, self._cause = 0, 0, "a worker or its node died"
-        self._save = self._stop = False
+        self._save = self._stop = self._stopped = False
         self._heard = time.monotonic()
+        self._sightings: dict[int, tuple[Sighting, float]] = {}
+        self._shard_hosts: dict[int, str] = {}
+
+    def shard_hosts(self, shard: int, host: str) -> dict[int, str]:
+        """Of the shard actors that have started so far."""
+        self._shard_hosts[shard] = host
+        return self._shard_hosts
 
     def begin_attempt(self) -> int:
         if self._fruitless > self._max_restarts and self._failure is None:
@@ -40,12 +52,19 @@ class Mailbox:
                 "Look for memory running out in the Ray dashboard's logs, or raise cluster.max_restarts."
             )
         self._attempt, self._fruitless = self._attempt + 1, self._fruitless + 1
+        self._sightings.clear()
         return self._attempt
 
-    def post(self, attempt: int, rank: int, events: list[Event], error: EmbankError | None) -> Orders:
+    def post(
+        self, attempt: int, rank: int, events: list[Event], error: EmbankError | None, seen: Sighting | None = None
+    ) -> Orders:
+        """A rank that has ended is not `seen`."""
         current = attempt == self._attempt
         if current:
             self._events += events
+            self._sightings.pop(rank, None)
+            if seen:
+                self._sightings[rank] = seen, time.monotonic()
             step = max((event.step for event in events if isinstance(event, Saved | Started)), default=0)
             if step > self._checkpoint_step:
                 self._checkpoint_step, self._fruitless = step, 1
@@ -56,9 +75,15 @@ class Mailbox:
         save = current and rank == 0 and self._save
         if current and rank == 0:
             self._heard, self._save = time.monotonic(), False
-        return Orders(self._failure is not None, not current or self._broken == attempt, save, self._stop)
+        failure = None if self._failure is None else without_credentials(str(self._failure))
+        return Orders(failure, not current or self._broken == attempt, save, self._stop)
+
+    def confirm_stop(self) -> None:
+        self._stopped = True
 
     def collect(self, save: bool, stop: bool) -> News:
         self._save, self._stop = self._save or save, self._stop or stop
         events, self._events = self._events, []
-        return News(events, self._failure, time.monotonic() - self._heard)
+        now = time.monotonic()
+        sightings = [replace(seen, age=now - at) for _, (seen, at) in sorted(self._sightings.items())]
+        return News(events, self._failure, now - self._heard, sightings, self._stopped)

@@ -1,6 +1,5 @@
 """Settles where a run's results go, and refuses places where they would be lost."""
 
-import json
 import os
 import tempfile
 from pathlib import Path
@@ -9,12 +8,12 @@ from app.config import Config
 from app.errors import InputError
 from app.filesystems import nearest_existing
 from app.uris import is_uri
+from app.workers.environment import job_config
 
 
 def _disposable_folder() -> Path | None:
     """The working directory, if it is a copy that Ray made for a job."""
-    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
-    return Path.cwd().resolve() if (job.get("runtime_env") or {}).get("working_dir") else None
+    return Path.cwd().resolve() if (job_config().get("runtime_env") or {}).get("working_dir") else None
 
 
 def refuse_if_disposable(key: str, path: str, example: str) -> None:

@@ -10,9 +10,11 @@ from typing import Any
 
 import ray
 
+from app.config.schema import ClusterConfig
 from app.errors import EmbankError
-from app.tracking.events import Evaluating, Event, Progress, Saved, Started
+from app.tracking.events import Evaluating, Event, Interrupted, Progress, Saved, Started
 from app.workers.node_watch import NodeWatch
+from app.workers.stalls import StallWatch
 
 _COLLECT_SECONDS = 0.5
 _QUIET_SECONDS = 10
@@ -21,11 +23,11 @@ log = logging.getLogger(__name__)
 
 
 class Relay:
-    def __init__(
-        self, mailbox: Any, send: Callable[[Event], None], timeout_seconds: float, nodes: NodeWatch | None
-    ) -> None:
+    def __init__(self, mailbox: Any, send: Callable[[Event], None], config: ClusterConfig) -> None:
         self.failure: EmbankError | None = None
-        self._mailbox, self._send, self._timeout, self._nodes = mailbox, send, timeout_seconds, nodes
+        self._mailbox, self._send, self._timeout = mailbox, send, config.timeout_seconds
+        self._nodes = NodeWatch() if config.min_workers < config.max_workers else None
+        self._stalls = StallWatch(config.stall_seconds)
         self._stopping = self._training = self._aborting = False
         self.started = False
         self._ended = threading.Event()
@@ -41,6 +43,7 @@ class Relay:
                 abort(signal.SIGINT, frame)
             else:
                 self._stopping = True
+                self._send(Interrupted())
                 log.warning("Saving a checkpoint, then stopping. Interrupt again to stop without it.")
 
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -82,6 +85,9 @@ class Relay:
                 self._nodes.saved()
             self.started = True
             self._send(event)
+        self._training = self._training and not news.stopped
+        if not self._ended.is_set() and (stall := self._stalls.check(news.sightings)):
+            log.warning("%s", stall)
         return news.silent_seconds
 
     def _abort(self, failure: EmbankError | None) -> None:

@@ -21,10 +21,13 @@ _SHARE_HOURS = 6  # The first share waits for a run to be exported.
 
 
 class ScoringActor:
-    def __init__(self, task: Task, cpus: float) -> None:
+    def __init__(self, number: int, task: Task, cpus: float) -> None:
         torch.set_num_threads(max(1, int(cpus)))
-        self._task, self._cleanup = task, ExitStack()
+        self._number, self._task, self._cleanup = number, task, ExitStack()
         self._score: Any = None
+
+    def __repr__(self) -> str:
+        return f"Scorer {self._number}"
 
     def score(self, groups: Sequence[RowGroup]) -> list[Result] | EmbankError:
         try:
@@ -47,7 +50,7 @@ def score_on_ray(task: Task, groups: Sequence[RowGroup], workers: int | None) ->
             raise EmbankError(f"The cluster has no room for {count} scoring worker(s). Lower --workers.")
         options = {"num_cpus": placement.cpus, "max_restarts": _RESTARTS, "max_task_retries": _RESTARTS}
         kind = ray.remote(ScoringActor).options(scheduling_strategy="SPREAD", **options)
-        actors = [kind.remote(task, placement.cpus) for _ in range(count)]
+        actors = [kind.remote(number, task, placement.cpus) for number in range(count)]
         logging.getLogger(__name__).info("Scoring on %d worker(s).", count)
         calls = (actor.score.remote(share) for actor, share in zip(itertools.cycle(actors), _shares(groups, count)))
         pending = deque(itertools.islice(calls, 2 * count))

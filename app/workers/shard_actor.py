@@ -1,5 +1,6 @@
 """A shard in a named actor of its own, which outlives the trainers."""
 
+import time
 from concurrent.futures import wait
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,24 +11,32 @@ import torch
 
 from app.background import in_background
 from app.checkpoint.mirror import Mirror
-from app.config.schema import ClusterConfig
 from app.errors import EmbankError
+from app.planning.placement import make_plan
+from app.sharding.plan import Topology
 from app.storage.scratch import scratch_folder
+from app.training.job import Job
+from app.workers.environment import worker_settings
 from app.workers.rendezvous import Meeting
 from app.workers.supervisor import Assignment, Supervisor, prepare_process
 
-_UNWIND_SECONDS = 20
+_UNWIND_SECONDS, _ASK_SECONDS = 20, 0.2
+_MOST_NAMED = 8
 
 
 class ShardActor:
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, job: list[Any], mailbox: Any) -> None:
+        """`job` holds a reference, which keeps the arguments small enough for Ray to rebuild the actor from."""
         self._number, self._attempt = number, 0
+        self._tables = _tables_of(number, ray.get(job[0]), mailbox)
         self._cleanup = ExitStack()
         self._mirror: Mirror | None = None
         self._supervisor: Supervisor | None = None
 
     def __repr__(self) -> str:
-        return f"Shard {self._number}"
+        """Ray's dashboard shows it, as it is when the actor has been made."""
+        named, more = self._tables[:_MOST_NAMED], len(self._tables) - _MOST_NAMED
+        return f"Shard {self._number}: {', '.join(named) or 'no tables'}" + (f" and {more} more" if more > 0 else "")
 
     def attempt(self) -> int:
         """The attempt that it serves. An actor that Ray has rebuilt serves none."""
@@ -61,9 +70,22 @@ class ShardActor:
             wait([self._supervisor.outcome], _UNWIND_SECONDS)
 
 
-def start_shard_actors(config: ClusterConfig, run_name: str) -> list[Any]:
+def _tables_of(number: int, job: Job, mailbox: Any) -> list[str]:
+    """The plan depends on which shards share a host, so this waits for all of them to start."""
+    cluster, node = job.config.cluster, ray.get_runtime_context().get_node_id()
+    while len(hosts := ray.get(mailbox.shard_hosts.remote(number, node))) < cluster.shard_actors:
+        time.sleep(_ASK_SECONDS)
+    topology = Topology(("",) * cluster.max_workers + tuple(map(hosts.get, sorted(hosts))), cluster.shard_actors)
+    plan = make_plan(job.config, topology, job.profile)
+    return [name for table, name in enumerate(job.config.tables) if plan.holds(topology.shards[number], table)]
+
+
+def start_shard_actors(job: Job, run_name: str, mailbox: Any) -> list[Any]:
     """The driver owns them, so they end with the job. They reserve only what the config names."""
-    resources = dict(config.shard_resources)
+    config = job.config.cluster
+    if not config.shard_actors:
+        return []
+    resources, stored = dict(config.shard_resources), [ray.put(job)]
     options = {
         "num_cpus": resources.pop("CPU", 0),
         "num_gpus": resources.pop("GPU", 0),
@@ -71,10 +93,11 @@ def start_shard_actors(config: ClusterConfig, run_name: str) -> list[Any]:
         "resources": resources,
         "label_selector": config.shard_labels or None,
         "scheduling_strategy": "SPREAD",
+        "runtime_env": {"env_vars": worker_settings()},
         "max_restarts": -1,
         "max_task_retries": -1,
     }
     return [
-        ray.remote(ShardActor).options(name=f"{run_name}-shard-{number}", **options).remote(number)
+        ray.remote(ShardActor).options(name=f"{run_name}-shard-{number}", **options).remote(number, stored, mailbox)
         for number in range(config.shard_actors)
     ]

@@ -1,7 +1,9 @@
 """Runs a rank on a thread and watches it from outside, since a rank whose peer has failed is stuck in a collective."""
 
+import os
 import queue
 import resource
+import socket
 import sys
 import traceback
 from collections.abc import Callable
@@ -17,11 +19,13 @@ from app.background import in_background
 from app.checkpoint.mirror import Mirror
 from app.collectives import World
 from app.errors import EmbankError, TransientError
+from app.stopwatch import Position, Stopwatch
 from app.tracking.events import Event
 from app.training.checkpointing import Host
 from app.training.job import Job
 from app.training.rank import run_job
 from app.workers.mailbox import Orders
+from app.workers.stalls import Sighting
 
 _POST_SECONDS = 0.5
 
@@ -46,7 +50,7 @@ def prepare_process(working_directory: str, cpus: float) -> None:
 
 
 class Supervisor:
-    """An error that another attempt would meet again is posted, not raised: Ray Train retries whatever is raised."""
+    """An error that another attempt would meet again is posted, so that all ranks and the driver hear of it."""
 
     def __init__(
         self,
@@ -59,13 +63,16 @@ class Supervisor:
     ) -> None:
         self._mailbox, self._attempt, self._rank = assignment.mailbox, attempt, rank
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._stopwatch: Stopwatch | None = None
         self.host = Host(self._events.put, mirror=mirror)
 
         def run_rank() -> EmbankError | None:
             try:
                 if device.type == "cuda":
                     torch.cuda.set_device(device)
-                run_job(assignment.job, meet(), device, self.host)
+                world = meet()
+                self._stopwatch = world.stopwatch
+                run_job(assignment.job, world, device, self.host)
             except EmbankError as error:
                 return type(error)(str(error))  # Without its frames, which hold the shard's memory.
             except BaseException:
@@ -89,8 +96,10 @@ class Supervisor:
                 self.host.save.set()
             if orders.stop:
                 self.host.stop.set()
-            if done or orders.failed or orders.broken:
+            if done or orders.failure or orders.broken:
                 return orders
 
     def post(self, events: list[Event], error: EmbankError | None) -> Orders:
-        return ray.get(self._mailbox.post.remote(self._attempt, self._rank, events, error))
+        position = self._stopwatch.position() if self._stopwatch else Position("start", 0, waits_for_peers=True)
+        seen = None if self.outcome.done() else Sighting(self._rank, socket.gethostname(), os.getpid(), position)
+        return ray.get(self._mailbox.post.remote(self._attempt, self._rank, events, error, seen))

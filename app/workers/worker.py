@@ -1,6 +1,7 @@
 """What each Ray Train worker runs, once for each attempt."""
 
-import dataclasses
+import socket
+import threading
 import time
 from concurrent.futures import wait
 from typing import Any
@@ -10,53 +11,58 @@ import ray.train.torch
 from ray.train.collective import broadcast_from_rank_zero
 
 from app.errors import TransientError
-from app.tracking.events import Event, Saved
+from app.tracking.events import Event, Saved, Summary
+from app.workers.backend import RunFailedError
 from app.workers.liaison import Liaison
 from app.workers.rendezvous import Meeting, listen
 from app.workers.supervisor import Assignment, Supervisor, prepare_process
 
-_GRACE_SECONDS, _UNWIND_SECONDS = 1, 10
+_GRACE_SECONDS, _UNWIND_SECONDS, _ABORT_SECONDS = 1, 10, 30
 
 
 def run_worker(assignment: Assignment) -> None:
-    """Raising makes Ray Train start another attempt. Returning ends the run."""
+    """Returns when training has finished. After any error but a RunFailedError, Ray Train starts another attempt."""
     prepare_process(assignment.working_directory, assignment.cpus)
-    context, cluster = ray.train.get_context(), assignment.job.config.cluster
-    rank, listener, meeting = context.get_world_rank(), None, None
-    if rank == 0:
-        listener, attempt = listen(), ray.get(assignment.mailbox.begin_attempt.remote())
-        address, port = listener.getsockname()[:2]
-        meeting = Meeting(
-            attempt, address, port, context.get_world_size(), cluster.shard_actors, cluster.timeout_seconds
-        )
-    # As plain values, or the actor that passes them on would spend seconds importing torch.
-    meeting = Meeting(*broadcast_from_rank_zero(meeting and dataclasses.astuple(meeting)))
+    rank = ray.train.get_context().get_world_rank()
+    listener = listen() if rank == 0 else None
+    meeting = _arrange_meeting(assignment, listener)
     shards = _Shards(assignment, meeting) if rank == 0 else None
-    supervisor = Supervisor(
-        assignment,
-        meeting.attempt,
-        rank,
-        lambda: meeting.join(rank, listener),
-        ray.train.torch.get_device(),
-    )
-    liaison = Liaison(rank, supervisor.host.save.set)
+    device = ray.train.torch.get_device()
+    supervisor = Supervisor(assignment, meeting.attempt, rank, lambda: meeting.join(rank, listener), device)
+    liaison, finished = Liaison(rank, supervisor.host.save.set), threading.Event()
 
     def on_events(events: list[Event]) -> None:
         for event in events:
             if isinstance(event, Saved):
                 liaison.saved.put(event)
+            elif isinstance(event, Summary):
+                finished.set()
         if shards:
             shards.check()
 
     orders = supervisor.watch(on_events)
-    if orders.broken and not orders.failed:
+    if orders.broken and not orders.failure:
         time.sleep(_GRACE_SECONDS)  # The peer that went away may be about to say why.
-        if not supervisor.post([], None).failed:
-            raise TransientError("A worker, a shard or a server was lost. Going back to the last checkpoint.")
-    if orders.failed or orders.broken:
+        if not (orders := supervisor.post([], None)).failure:
+            raise TransientError("A worker, a shard or a server was lost.")
+    if orders.failure:
         wait([supervisor.outcome], _UNWIND_SECONDS)  # So that it removes its scratch files.
-    else:
-        liaison.close()
+        time.sleep(_GRACE_SECONDS)  # And the others theirs, since Ray Train kills them once one has raised.
+        raise RunFailedError(orders.failure)
+    liaison.close()
+    if rank == 0 and not finished.is_set():
+        ray.get(assignment.mailbox.confirm_stop.remote())
+        time.sleep(_ABORT_SECONDS)  # The driver aborts the run, so that Ray Train does not record it as finished.
+
+
+def _arrange_meeting(assignment: Assignment, listener: socket.socket | None) -> Meeting:
+    """The first rank has the listener, and begins the attempt."""
+    cluster, values = assignment.job.config.cluster, None
+    if listener:
+        attempt, workers = ray.get(assignment.mailbox.begin_attempt.remote()), ray.train.get_context().get_world_size()
+        values = attempt, *listener.getsockname()[:2], workers, cluster.shard_actors, cluster.timeout_seconds
+    # As plain values, or the actor that passes them on would spend seconds importing torch.
+    return Meeting(*broadcast_from_rank_zero(values))
 
 
 class _Shards:

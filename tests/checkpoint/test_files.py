@@ -91,7 +91,8 @@ def test_training_goes_on_during_a_slow_save_which_still_holds_its_own_step(
         host = Host(watch)
         return host
 
-    order = [(type(event), event.step) for event in resume(*settings, host_of=saving_at_five).events]
+    _, *events = resume(*settings, host_of=saving_at_five).events
+    order = [(type(event), event.step) for event in events]
     assert order.index((Progress, 19)) < order.index((Saved, 5))
     max(run_dir.glob("checkpoints/*")).unlink()
     assert_same_bits(resume(*settings, "train.max_steps=5"), undisturbed(*settings, "train.max_steps=5"))

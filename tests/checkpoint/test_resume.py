@@ -196,7 +196,7 @@ def test_a_version_1_checkpoint_resumes_to_the_model_of_plain_pytorch(tmp_path):
     tree = click_config(folder / "train.parquet")
     expected = PlainModel(tree).train()
     resumed = train(tree, f"run.dir={folder}/run", "cluster.workers=2", keys=expected.rows)
-    assert (resumed.events[0].step, resumed.summary.steps) == (3, 5)
+    assert (resumed.started.step, resumed.summary.steps) == (3, 5)
     torch.testing.assert_close(
         {key: torch.tensor(row) for key, row in resumed.rows.items()}, expected.rows, rtol=0, atol=1e-5
     )

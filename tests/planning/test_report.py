@@ -12,8 +12,9 @@ from app.checkpoint.inspection import inspect_run
 from app.config import build_config
 from app.errors import InputError
 from app.planning import replay
-from app.planning.fit import cache_sizes, check_fit, like_this_machine
+from app.planning.fit import check_fit
 from app.planning.forecast import Forecast
+from app.planning.machines import cache_sizes, like_this_machine
 from app.planning.placement import make_plan
 from app.planning.report import plan_run
 from app.tracking.events import hit_rate
@@ -87,7 +88,8 @@ def test_memory_sizes_the_cache_and_limits_the_state_that_is_not_offloaded(tmp_p
         forecast = Forecast(make_plan(job.config, topology, job.profile), job.profile)
         return forecast, [replace(machine, memory=size) for machine in machines]
 
-    assert cache_sizes(*with_memory(6 * 10**6)) == [(10**6, 0)] * 2
+    forecast, machines = with_memory(6 * 10**6)
+    assert cache_sizes(forecast.plan.config, machines) == [(10**6, 0)] * 2
     adam = "embedding.optimizer=adam", "storage.cache_size=100KiB"
     assert check_fit(*with_memory(10**6, *adam), saved_bytes=0) == (None, [])
     resident = with_memory(10**6, *adam, "embedding.offload_optimizer_state=false")

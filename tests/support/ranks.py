@@ -18,6 +18,7 @@ from app.config import build_config
 from app.errors import TransientError
 from app.storage.layout import UNTRAINED
 from app.storage.precision import widen
+from app.tracking.events import Started
 from app.training.checkpointing import Host
 from app.training.job import prepare_job
 from app.training.rank import finish, open_trainer
@@ -56,6 +57,10 @@ class Trained:
     plan: object
     models: list
 
+    @property
+    def started(self):
+        return next(event for event in self.events if isinstance(event, Started))
+
 
 def rows_of(trainer, keys):
     """The weights and state of those (table, id) keys that count as rows on this shard."""
@@ -74,7 +79,8 @@ def _train_rank(job, world, keys, device, host_of=None):
     host = host_of(world, events.append) if host_of else Host(events.append)
     with open_trainer(job, world, device, host) as trainer:
         summary = finish(trainer, job) if trainer.train() else None
-        return list(rows_of(trainer, keys)), trainer.dense and trainer.dense.model.cpu(), summary, events, trainer.plan
+        dense = trainer.learner.dense
+        return list(rows_of(trainer, keys)), dense and dense.model.cpu(), summary, events, trainer.plan
 
 
 def _train_process(job, rank, size, path, keys, device):

@@ -75,7 +75,7 @@ class WatchedRun:
             for row_id, _ in bag(sample, column, None)
         }
         expected, stored = train(self.tree, *layout, keys=keys), train(self.tree, f"run.dir={self.run_dir}", keys=keys)
-        assert stored.events[0].step == summary["steps"] == self.steps
+        assert stored.started.step == summary["steps"] == self.steps
         for part in ("rows", "state", "dense"):
             torch.testing.assert_close(getattr(stored, part), getattr(expected, part), rtol=0, atol=tolerance)
         assert summary["samples"] == expected.summary.samples

@@ -1,10 +1,15 @@
 import pytest
 from mlflow import MlflowClient
 
-from app.config import build_config
+from app.config import build_config, load_config
+from app.stopwatch import STAGES
 from app.tracking.events import Progress, Started, Summary
 from app.tracking.mlflow_sink import MlflowSink
+from app.tracking.provenance import data_tags
+from app.tracking.report import Report
 from app.tracking.series import Series, params_of, safe_name
+from tests.support.clicks import click_config, write_clicks
+from tests.support.ranks import train
 from tests.support.servers import free_port, mlflow_server, wait_until
 
 
@@ -13,23 +18,36 @@ def config_with(names, *overrides):
     return build_config({"data": {"train": "unused", "label": "y"}, "tables": tables}, overrides)
 
 
+def sink_for(config, uri, run):
+    return MlflowSink(config, uri, run, Report(config))
+
+
+def started(step=0, workers=2):
+    return Started(step, 10 * step, [0.5] * step, {}, [{}] * workers, [])
+
+
 def progress(step, hits, misses, names=("t",), losses=1):
+    """Two ranks, of which the second waits for the first."""
+    idle = dict.fromkeys(STAGES, 0.0)
+    times = [idle | {"read": 0.75 * step, "dense": 1.25 * step}, idle | {"read": 0.25 * step, "exchange": 1.75 * step}]
     counts = {"rows": 7, "lookups": 100 * step, "cache_hits": hits, "cache_misses": misses, "evictions": 3}
     tables = dict.fromkeys(names, counts | {"ssd_read_bytes": 11, "ssd_write_bytes": 13})
-    return Progress(step, 9999, 10 * step, 2.0 * step, [0.5] * losses, {"read": 0.5 * step}, tables)
+    return Progress(step, 9999, 10 * step, 2.0 * step, [0.5] * losses, times, tables)
 
 
 def test_rates_cover_the_time_since_they_were_last_logged():
     series = Series(every_seconds=4)
-    series.points(Started(0, 0, [], {}, [{}, {}], []))
+    series.points(started())
     assert series.points(progress(1, 0, 10)) == [("train/loss", 0.5, 1), ("cluster/world_size", 2, 1)]
     series.points(progress(2, 0, 20))
-    assert {name: value for name, value, step in series.points(progress(4, 30, 30)) if step == 4} == {
+    assert {name: value for name, value, step in series.points(progress(4, 30, 30)) if step == 4 and value} == {
         "train/loss": 0.5,
         "cluster/world_size": 2,
         "train/samples_per_second": 5,
         "pipeline/read/wait_seconds": 2,
         "pipeline/read/wait_fraction": 0.25,
+        "stage/read/time_fraction": 0.375,
+        "stage/dense/time_fraction": 0.625,
         "table/t/hit_rate": 0.75,
         "table/t/lookups_per_second": 50,
         "table/t/cache_misses": 30,
@@ -40,15 +58,55 @@ def test_rates_cover_the_time_since_they_were_last_logged():
     }
 
 
-def test_credentials_are_not_params():
-    params = params_of(config_with(["t"], "mlflow.tracking_uri=postgresql://me:hunter2@db/runs?key=secret"))
-    assert params["mlflow.tracking_uri"] == "postgresql://db/runs"
+@pytest.mark.parametrize(
+    ("uri", "shown"),
+    [
+        ("postgresql://me:hunter2@db/runs?key=secret", "postgresql://db/runs"),
+        ("s3://AKIA:an/unescaped+key@bucket/runs", "s3://bucket/runs"),
+        ("https://me:p@ss@host/runs", "https://host/runs"),
+        ("hdfs://name:8020/mail/me@example", "hdfs://name:8020/mail/me@example"),
+    ],
+)
+def test_credentials_are_not_params(uri, shown):
+    assert params_of(config_with(["t"], f"mlflow.tracking_uri={uri}"))["mlflow.tracking_uri"] == shown
+
+
+def test_artifacts_lie_beside_a_sqlite_file_and_hold_no_credentials(tmp_path, monkeypatch):
+    (tmp_path / "disposable").mkdir()
+    monkeypatch.chdir(tmp_path / "disposable")
+    secret, public = "s3://me:hunter2@bucket/x?token=hunter2", "s3://bucket/x"
+    config, tree = config_with(["t"], f"data.train={secret}", f"run.dir={secret}"), click_config(tmp_path / "t.parquet")
+    write_clicks(tmp_path / "t.parquet")
+    page = Report(config)
+    sink = MlflowSink(config, f"sqlite:///{tmp_path}/mlflow.db", "abc", page)
+    sink.tag(data_tags(config.data.train, ["a", "b"], 7) | {"ray.working_dir": secret})
+    for event in train(tree).events:
+        page.send(event)
+    sink.close("FINISHED")
+
+    artifacts = {file.name: file for file in tmp_path.glob("mlruns/embank/*/artifacts/*")}
+    assert artifacts.keys() == {"config.yaml", "plan.json", "report.html"}
+    assert load_config(artifacts["config.yaml"]) == config_with(["t"], f"data.train={public}", f"run.dir={public}")
+    assert public in artifacts["report.html"].read_text()
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
+
+
+def test_artifacts_that_cannot_be_stored_do_not_hold_up_the_metrics(tmp_path, caplog):
+    (tmp_path / "mlruns").write_text("a file, where the folder would go")
+    sink = sink_for(config_with(["t"]), uri := f"sqlite:///{tmp_path}/mlflow.db", "abc")
+    wait_until(lambda: "Cannot log artifacts" in caplog.text)
+    for event in (started(), progress(1, 1, 1)):
+        sink.send(event)
+    sink.close("FINISHED")
+    assert MlflowClient(uri).get_run(sink.run_id).data.metrics["train/loss"] == 0.5
+    assert caplog.text.count("Cannot log artifacts") == 1
 
 
 def test_metrics_wait_for_a_server_that_is_away_and_arrive_once(tmp_path, caplog):
     names = ["<script>", "../..", ".", "a/b", "a_b", "ü" * 300, *(f"t{i}" for i in range(150))]
     port = free_port()
-    sink = MlflowSink(config_with(names, "mlflow.every_seconds=0"), f"http://127.0.0.1:{port}", "abc")
+    sink = sink_for(config_with(names, "mlflow.every_seconds=0"), f"http://127.0.0.1:{port}", "abc")
+    sink.send(started())
     sink.send(progress(1200, 1, 1, names, losses=1200))
     wait_until(lambda: "Cannot log to MLflow" in caplog.text)
     with mlflow_server(tmp_path, port) as uri:
@@ -68,7 +126,8 @@ def test_metrics_wait_for_a_server_that_is_away_and_arrive_once(tmp_path, caplog
 
 
 def test_a_server_that_never_answers_does_not_fail_the_run(caplog):
-    sink = MlflowSink(config_with(["t"]), f"http://me:hunter2@127.0.0.1:{free_port()}", "abc")
+    sink = sink_for(config_with(["t"]), f"http://me:hunter2@127.0.0.1:{free_port()}", "abc")
+    sink.send(started())
     sink.send(progress(1, 1, 1))
     sink.close("FINISHED")
     assert sink.run_id is None
@@ -80,17 +139,17 @@ def test_two_restarts_give_one_run_with_each_step_logged_once(tmp_path):
     uri, summary = f"sqlite:///{tmp_path}/mlflow.db", Summary(9, 90, 0.5, 1, {"auc": 0.7}, 2, [2, 1, 3], {})
 
     def attempt(sink, start, stop, workers):
-        sink.send(Started(start, 10 * start, [0.5] * start, {}, [{}] * workers, []))
+        sink.send(started(start, workers))
         for step in range(start + 1, stop + 1):
             sink.send(progress(step, step, step))
 
-    first = MlflowSink(config_with(["t"], "mlflow.every_seconds=0"), uri, "abc")
+    first = sink_for(config_with(["t"], "mlflow.every_seconds=0"), uri, "abc")
     attempt(first, 0, 4, workers=2)
     attempt(first, 2, 5, workers=1)
     first.close("KILLED")
     # Steps 6 and 7 reached a checkpoint, but not MLflow.
     for _ in range(2):
-        later = MlflowSink(config_with(["t"], "mlflow.every_seconds=0", "train.epochs=3"), uri, "abc")
+        later = sink_for(config_with(["t"], "mlflow.every_seconds=0", "train.epochs=3"), uri, "abc")
         attempt(later, 7, 9, workers=3)
         later.send(summary)
         later.close("FINISHED")

@@ -11,6 +11,7 @@ from app.errors import EmbankError
 from app.tracking.events import Progress, Saved
 from app.tracking.series import Series
 from app.training.checkpointing import Host
+from app.training.learner import Learner
 from app.training.trainer import Trainer
 from tests.support.clicks import click_config, write, write_clicks
 from tests.support.late_streams import act_as_a_gpu
@@ -125,7 +126,7 @@ def test_running_out_of_gpu_memory_names_the_settings_to_lower(run, monkeypatch)
     def failing(*arguments):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of")
 
-    monkeypatch.setattr(Trainer, "_logits", failing)
+    monkeypatch.setattr(Learner, "_logits", failing)
     with pytest.raises(EmbankError, match=r"2\.00 GiB\. Lower storage\.cache_size .*train\.accumulation_steps from 1"):
         run()
 

@@ -7,11 +7,15 @@ import pytest
 
 from app.data.reader import Reader
 from app.sharding.routing import Router
+from app.stopwatch import WAITS, Stopwatch
 from app.storage.log import LogReader
+from app.training.feed import Feed
+from app.training.learner import Learner
 from app.training.pipeline import Pipeline
 from app.training.trainer import Trainer
 from tests.support.clicks import click_config, write_clicks
 from tests.support.ranks import train
+from tests.support.servers import wait_until
 
 
 class Journal:
@@ -39,11 +43,11 @@ class Journal:
 
 
 def test_later_steps_are_read_routed_and_fetched_from_ssd_during_this_step_s_compute(tmp_path, monkeypatch):
-    journal, lookahead, workers, real_logits = Journal(), 3, 2, Trainer._logits
+    journal, lookahead, workers, real_logits = Journal(), 3, 2, Learner._logits
     journal.after(monkeypatch, Reader, "_deal", "read")
     journal.after(monkeypatch, Router, "route", "routed")
     journal.after(monkeypatch, LogReader, "read", "SSD")
-    journal.after(monkeypatch, Trainer, "_prefetch", "prefetched")
+    journal.after(monkeypatch, Feed, "_prefetch", "prefetched")
     journal.after(monkeypatch, Trainer, "_train_step", "trained")
 
     def slow_logits(trainer, step, *arguments):
@@ -52,7 +56,7 @@ def test_later_steps_are_read_routed_and_fetched_from_ssd_during_this_step_s_com
                 journal.wait_for(event, (5 + ahead) * workers)
         return real_logits(trainer, step, *arguments)
 
-    monkeypatch.setattr(Trainer, "_logits", slow_logits)
+    monkeypatch.setattr(Learner, "_logits", slow_logits)
     tree = click_config(write_clicks(tmp_path / "train.parquet"), "row_wise")
     train(tree, f"cluster.workers={workers}", f"storage.lookahead={lookahead}", "storage.bulk_init_chunk_size=1MiB")
 
@@ -70,7 +74,7 @@ def test_the_last_stage_runs_ahead_by_the_lookahead_and_no_further(lookahead):
         journal.note("made")
         return step
 
-    with Pipeline(range(20), {"stage": stage}, lookahead) as pipeline:
+    with Pipeline(range(20), {"stage": stage}, lookahead, Stopwatch()) as pipeline:
         for step in pipeline:
             journal.wait_for("made", min(step + 1 + lookahead, 20))
             current[0] = step + 1
@@ -79,7 +83,8 @@ def test_the_last_stage_runs_ahead_by_the_lookahead_and_no_further(lookahead):
 
 def test_an_error_arrives_after_the_steps_before_it():
     seen = []
-    with Pipeline([1, 2, 0, 4], {"a": lambda x: 4 // x, "b": str}, 4) as pipeline, pytest.raises(ZeroDivisionError):
+    pipeline = Pipeline([1, 2, 0, 4], {"a": lambda x: 4 // x, "b": str}, 4, Stopwatch())
+    with pipeline, pytest.raises(ZeroDivisionError):
         seen.extend(pipeline)
     assert seen == ["4", "2"]
 
@@ -87,19 +92,16 @@ def test_an_error_arrives_after_the_steps_before_it():
 def test_waiting_is_charged_to_the_stage_that_held_the_step(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    asked = threading.Event()
+    stopwatch = Stopwatch()
 
-    def taking(seconds):
+    def taking(name, seconds):
         def stage(step):
-            asked.wait()
+            wait_until(lambda: stopwatch.position().stage == name)
             clock[0] += seconds
             return step
 
         return stage
 
-    pipeline = Pipeline([1], {"route": taking(2), "prefetch": taking(5)}, 0)
-    last = pipeline._threads[-1]
-    monkeypatch.setattr(last._permits, "release", lambda real=last._permits.release: (asked.set(), real()))
-    with pipeline:
+    with Pipeline([1], {"route": taking("route", 2), "prefetch": taking("prefetch", 5)}, 0, stopwatch) as pipeline:
         assert list(pipeline) == [1]
-    assert pipeline.waits == {"read": 0, "route": 2, "prefetch": 5}
+    assert [stopwatch.read()[stage] for stage in WAITS] == [0, 0, 2, 5]

@@ -7,8 +7,8 @@ def test_restarts_are_counted_since_the_last_checkpoint():
     mailbox = Mailbox(max_restarts=2)
     for events in ([], [], [Saved(5, "manifest", 1, 1)], [], []):
         orders = mailbox.post(mailbox.begin_attempt(), 0, events, TransientError("lost a peer"))
-        assert (orders.broken, orders.failed) == (True, False)
-    assert mailbox.post(mailbox.begin_attempt(), 0, [], None).failed
+        assert (orders.broken, orders.failure) == (True, None)
+    assert mailbox.post(mailbox.begin_attempt(), 0, [], None).failure
     assert "2 restarts with no new checkpoint. The last cause: lost a peer" in str(
         mailbox.collect(False, False).failure
     )

@@ -1,0 +1,73 @@
+"""What each rank's machine has free, and the cache that it gets."""
+
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from app.config import Config
+from app.embedding.banks import CacheSize
+from app.filesystems import nearest_existing
+from app.memory import free_memory
+from app.sharding.plan import Topology
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What one rank finds free."""
+
+    host: str
+    memory: int
+    gpu: str | None
+    gpu_memory: int | None
+    scratch: str
+    disk: int
+    disk_id: int
+
+    @staticmethod
+    def here(config: Config, host: str, is_shard: bool, device: torch.device) -> "Machine":
+        scratch = config.scratch_dir if is_shard else tempfile.gettempdir()
+        gpu, gpu_memory = None, None
+        if device.type == "cuda":
+            index = torch.cuda.current_device() if device.index is None else device.index
+            gpu, gpu_memory = str(torch.cuda.get_device_properties(index).uuid), torch.cuda.mem_get_info(index)[0]
+        return Machine(host, free_memory(), gpu, gpu_memory, scratch, *disk_at(scratch))
+
+
+def like_this_machine(config: Config, hosts: int, device: torch.device) -> tuple[Topology, list[Machine]]:
+    """The most workers, and the shard actors, spread evenly over hosts that each have what this one has free."""
+    counts = config.cluster.max_workers, config.cluster.shard_actors
+    topology = Topology(tuple(f"host {i * hosts // count}" for count in counts for i in range(count)), counts[1])
+    kinds = {is_shard: Machine.here(config, "", is_shard, device) for is_shard in (False, True)}
+    machines = (replace(kinds[rank in topology.shards], host=host) for rank, host in enumerate(topology.hosts))
+    return topology, [replace(each, gpu=each.gpu and f"GPU {rank}") for rank, each in enumerate(machines)]
+
+
+def disk_at(path: str) -> tuple[int, int]:
+    nearest = nearest_existing(path)
+    return shutil.disk_usage(nearest).free, nearest.stat().st_dev
+
+
+def cache_sizes(config: Config, machines: Sequence[Machine]) -> list[CacheSize]:
+    """Unless it is set, a cache takes a third of what is free, shared among the ranks on that GPU or host."""
+    storage, sizes = config.storage, []
+    hosts, gpus = Counter(machine.host for machine in machines), Counter((each.host, each.gpu) for each in machines)
+    for machine in machines:
+        device = host = machine.memory // hosts[machine.host] // 3
+        if machine.gpu_memory is None:
+            host = 0
+        else:
+            device = machine.gpu_memory // gpus[machine.host, machine.gpu] // 3
+        if storage.host_cache_size is not None:
+            host = storage.host_cache_size
+        sizes.append(CacheSize(storage.cache_size or device, host))
+    return sizes
+
+
+def most_cache(machines: Sequence[Machine]) -> int:
+    """The largest cache worth advising: half of what the last shard has free."""
+    last = machines[-1]
+    return (last.gpu_memory or last.memory // sum(machine.host == last.host for machine in machines)) // 2

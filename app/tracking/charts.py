@@ -1,0 +1,59 @@
+"""The geometry of the report's line charts. Coordinates are percentages of the plot, from its top left."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from app.sizes import format_size
+
+Point = tuple[float, float]
+
+
+class Dot(NamedTuple):
+    x: float
+    y: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    dots: list[Dot]
+    """Joined by the line."""
+    x_labels: tuple[str, str]
+    y_labels: tuple[str, str]
+    """At the low and the high end."""
+    measured: Dot | None = None
+
+
+def over_steps(points: Sequence[Point], first_step: int, last_step: int) -> Chart | None:
+    if not points:
+        return None
+    values = [value for _, value in points]
+    margin = (max(values) - min(values)) / 10 or 0.01
+    low, high = max(min(values) - margin, 0), max(values) + margin
+    x, y = _scale(first_step, last_step), _scale(high, low)
+    dots = [Dot(x(step), y(value), f"step {step:,.0f}: {value:.4f}") for step, value in points]
+    return Chart(dots, (f"step {first_step:,}", f"{last_step:,}"), (f"{low:.3f}", f"{high:.3f}"))
+
+
+def over_cache_sizes(curve: Sequence[dict], cache_size: int, measured: float | None) -> Chart | None:
+    """The planner's hit rates, on a logarithmic axis, beside the one that was measured."""
+    points = [(point["cache_size"], point["hit_rate"]) for point in curve if point["hit_rate"] is not None]
+    if not points:
+        return None
+    low, high = min(points[0][0], cache_size), max(points[-1][0], cache_size)
+    if high > points[-1][0]:
+        points.append((high, points[-1][1]))  # The last size already holds every row.
+    x, y = _scale(math.log(low), math.log(high)), _scale(1, 0)
+
+    def dot(size: int, rate: float, how: str) -> Dot:
+        return Dot(x(math.log(size)), y(rate), f"{format_size(size)}: {rate:.1%} {how}")
+
+    now = None if measured is None else dot(cache_size, measured, "measured")
+    labels = format_size(low), format_size(high)
+    return Chart([dot(size, rate, "predicted") for size, rate in points], labels, ("0%", "100%"), now)
+
+
+def _scale(start: float, end: float) -> Callable[[float], float]:
+    return lambda value: 50 if start == end else round(100 * (value - start) / (end - start), 2)

@@ -1,0 +1,109 @@
+"""The requests that log one run to MLflow. Each may fail, and may be made again."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from app.tracking.series import safe_name
+from app.uris import without_credentials
+
+TimedPoint = tuple[str, float, int, int]
+"""A metric's name, its value, the time in milliseconds and its step."""
+
+BATCH_METRICS, _BATCH_PARAMS, _MAX_TAG = 1000, 100, 5000  # MLflow's limits
+RUN_TAG = "embank.run"
+_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    # The client would retry for minutes. The sink does the retrying, and can be told to stop.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_LOGGING_LEVEL": "WARNING",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+
+
+def configure_client() -> None:
+    """Before MLflow is imported."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+
+
+def find_run(client: Any, experiment: Any, run: str) -> Any:
+    """The MLflow run of an Embank run, or None."""
+    found = experiment and client.search_runs([experiment.experiment_id], f"tags.`{RUN_TAG}` = '{run}'", max_results=1)
+    return found[0] if found else None
+
+
+class MlflowRun:
+    """Making one opens the run again, or creates it."""
+
+    def __init__(self, uri: str, experiment: str, run: str, name: str) -> None:
+        from mlflow import MlflowClient
+
+        self._client = client = MlflowClient(uri)
+        known = client.get_experiment_by_name(experiment)
+        if found := find_run(client, known, run):
+            client.update_run(found.info.run_id, status="RUNNING")
+        else:
+            number = known.experiment_id if known else client.create_experiment(experiment, _artifacts(uri, experiment))
+            found = client.create_run(number, tags={RUN_TAG: run}, run_name=name)
+        self.id, self._before = found.info.run_id, found.data
+        page = f"{without_credentials(uri).rstrip('/')}/#/experiments/{found.info.experiment_id}/runs/{self.id}"
+        self.link = page if uri.startswith("http") else None
+        self._sent = self._last_steps()
+
+    def log_params(self, params: Mapping[str, str]) -> None:
+        """A param cannot change, so the value that a resumed run has instead becomes a tag."""
+        from mlflow.entities import Param
+
+        logged, tags = self._before.params, self._before.tags
+        new = [Param(key, value) for key, value in params.items() if key not in logged]
+        for start in range(0, len(new), _BATCH_PARAMS):
+            self._client.log_batch(self.id, params=new[start : start + _BATCH_PARAMS])
+        self.set_tags({key: value for key, value in params.items() if tags.get(key, logged.get(key, value)) != value})
+
+    def set_tags(self, tags: Mapping[str, str]) -> None:
+        from mlflow.entities import RunTag
+
+        every = [RunTag(key, without_credentials(value)[:_MAX_TAG]) for key, value in tags.items()]
+        for start in range(0, len(every), _BATCH_PARAMS):
+            self._client.log_batch(self.id, tags=every[start : start + _BATCH_PARAMS])
+
+    def unsent(self, points: Sequence[TimedPoint]) -> list[TimedPoint]:
+        """A metric cannot be taken back, so steps that are trained again after a restart are not sent again."""
+        fresh = []
+        for point in points:
+            name, _, _, step = point
+            if step > self._sent.get(name, 0):
+                self._sent[name] = step
+                fresh.append(point)
+        return fresh
+
+    def log_metrics(self, points: Sequence[TimedPoint]) -> None:
+        from mlflow.entities import Metric
+
+        if points:
+            self._client.log_batch(self.id, metrics=[Metric(*point) for point in points])
+
+    def log_text(self, name: str, text: str) -> None:
+        self._client.log_text(self.id, text, name)
+
+    def end(self, status: str) -> None:
+        self._client.set_terminated(self.id, status)
+
+    def _last_steps(self) -> dict[str, int]:
+        """Points are sent in the order of their steps, so no metric is ahead of the loss."""
+
+        def last(name: str) -> int:
+            return max((point.step for point in self._client.get_metric_history(self.id, name)), default=0)
+
+        trained = last("train/loss") if self._before.metrics else 0
+        return {name: last(name) if name.startswith("eval/") else trained for name in self._before.metrics}
+
+
+def _artifacts(uri: str, experiment: str) -> str | None:
+    """Beside a SQLite file. MLflow would put them in the working directory, which Ray deletes after a job."""
+    if not uri.startswith("sqlite:///"):
+        return None
+    return str(Path(uri.removeprefix("sqlite:///")).absolute().parent / "mlruns" / safe_name(experiment))

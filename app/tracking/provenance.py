@@ -1,0 +1,52 @@
+"""Tags that say which code and which data a run came from."""
+
+import hashlib
+import json
+import subprocess
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from app.uris import without_credentials
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def code_tags() -> dict[str, str]:
+    """Embank's own source is hashed, since a job's copy of it has neither a version nor a commit."""
+    digest = hashlib.sha256()
+    for file in sorted(_PACKAGE.rglob("*.py")):
+        digest.update(file.read_bytes())
+    tags = {"embank.source_sha256": digest.hexdigest()[:16], **_installed()}
+    if commit := _git("rev-parse", "HEAD"):
+        tags["mlflow.source.git.commit"] = commit
+        tags["mlflow.source.git.dirty"] = str(bool(_git("status", "--porcelain", "--untracked-files=no"))).lower()
+    return tags
+
+
+def data_tags(locations: Sequence[str], fingerprints: Sequence[str], samples: int) -> dict[str, str]:
+    return {
+        "embank.data": ", ".join(map(without_credentials, locations)),
+        "embank.data.files": str(len(fingerprints)),
+        "embank.data.samples": str(samples),
+        "embank.data.sha256": hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:16],
+    }
+
+
+def _installed() -> dict[str, str]:
+    try:
+        distribution = metadata.distribution("embank")
+    except metadata.PackageNotFoundError:
+        return {}
+    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    commit = origin.get("vcs_info", {}).get("commit_id")
+    return {"embank.version": distribution.version} | ({"embank.commit": commit} if commit else {})
+
+
+def _git(*arguments: str) -> str:
+    """About the working directory. Empty if that is no repository."""
+    try:
+        done = subprocess.run(["git", *arguments], capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.strip()

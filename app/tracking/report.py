@@ -1,0 +1,151 @@
+"""A run on one HTML page, which needs no scripts and no other file."""
+
+import threading
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import jinja2
+
+from app.config import Config
+from app.metrics.report import in_words
+from app.sizes import format_size
+from app.stopwatch import shares_of, slowest_rank
+from app.text_tables import percent, rank_span
+from app.tracking import charts
+from app.tracking.events import Counts, Evaluated, Event, Planned, Progress, Saved, Started, Summary, hit_rate
+from app.uris import last_part, without_credentials
+
+NAME, REFRESH_SECONDS = "report.html", 60
+_MOST_POINTS, _MOST_RANKS = 400, 16
+_STATUSES = {"RUNNING": "Running", "FINISHED": "Finished", "FAILED": "Failed", "KILLED": "Stopped"}
+
+
+class Report:
+    """One thread sends it events, and any may render it."""
+
+    def __init__(self, config: Config) -> None:
+        self.outlook: dict[str, Any] = {}
+        self._config, self._status, self._lock = config, "RUNNING", threading.Lock()
+        self._started: Started | None = None
+        self._progress: Progress | None = None
+        self._summary: Summary | None = None
+        self._saved_step: int | None = None
+        self._losses, self._aucs = _Thinned(), dict[int, float | None]()
+
+    def send(self, event: Event) -> None:
+        with self._lock:
+            match event:
+                case Planned():
+                    self.outlook = event.outlook
+                case Started():
+                    self._started, self._progress, self._saved_step = event, None, event.checkpoint_step
+                    self._losses.add(event.step, event.losses)
+                case Progress():
+                    self._progress = event
+                    self._losses.add(event.step, event.losses)
+                case Saved():
+                    self._saved_step = event.step
+                case Evaluated():
+                    self._aucs[event.step] = event.metrics["auc"]
+                case Summary():
+                    self._summary, self._saved_step = event, event.steps
+                    self._aucs[event.steps] = (event.eval or {}).get("auc")
+
+    def close(self, status: str) -> None:
+        self._status = status
+
+    def render(self) -> str | None:
+        """None until the workers have started."""
+        with self._lock:
+            if self._started is None:
+                return None
+            fields = self._fields(self._started)
+        return _template().render(fields)
+
+    def _fields(self, started: Started) -> dict[str, Any]:
+        progress, summary, latest = self._progress, self._summary, self._progress or started
+        times = summary.stage_seconds if summary else progress.times if progress else []
+        rate = (progress.samples - started.samples) / progress.seconds if progress else None
+        losses, tables = self._losses.points(), (summary or latest).tables
+        steps = int(losses[0][0]) if losses else 0, max(latest.step, self._losses.last_step)
+        aucs = [(step, auc) for step, auc in sorted(self._aucs.items()) if auc is not None]
+        totals = {key: sum(counts[key] for counts in tables.values()) for key in next(iter(tables.values()), {})}
+        rows = [self._row(name, counts, self.outlook["tables"][name]) for name, counts in tables.items()]
+        return {
+            "name": last_part(self._config.run_dir),
+            "run_dir": without_credentials(self._config.run_dir),
+            "status": _STATUSES[self._status],
+            "time": datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+            "step": latest.step,
+            "steps": started.first_step + self.outlook["steps"],
+            "samples": latest.samples,
+            "rate": summary.samples_per_second if summary else rate,
+            "saved_step": self._saved_step,
+            "workers": len(started.workers),
+            "cache_size": self.outlook["cache_size"],
+            "diagnosis": summary and summary.diagnosis,
+            "evaluation": in_words(summary.eval) if summary and summary.eval else [],
+            "loss": charts.over_steps(losses, *steps),
+            "auc": charts.over_steps(aucs, min(steps[0], int(aucs[0][0])) if aucs else 0, steps[1]),
+            "ranks": self._ranks(started, times),
+            "rank_count": len(times),
+            "all_tables": self._row("", totals, self.outlook) if totals else None,
+            "tables": sorted(rows, key=lambda row: -row["ssd_read_bytes"] - row["ssd_write_bytes"]),
+        }
+
+    def _ranks(self, started: Started, times: list[dict[str, float]]) -> list[dict[str, Any]]:
+        """The slowest first."""
+        members = [("worker", member) for member in started.workers]
+        members += [("shard", member) for member in started.shards if self._config.cluster.shard_actors]
+        order = sorted(range(len(times)), key=lambda rank: rank != slowest_rank(times))[:_MOST_RANKS]
+        return [
+            {"rank": rank, "role": members[rank][0], "host": members[rank][1]["host"], "shares": shares_of(times[rank])}
+            for rank in order
+        ]
+
+    def _row(self, name: str, counts: Counts, planned: dict[str, Any]) -> dict[str, Any]:
+        curve = charts.over_cache_sizes(planned["hit_rates"], self.outlook["cache_size"], hit_rate(counts))
+        place = f"{planned['sharding']} {rank_span(planned['ranks'])}" if "ranks" in planned else ""
+        return {**counts, "name": name, "place": place, "hit_rate": hit_rate(counts), "curve": curve}
+
+
+class _Thinned:
+    """Means of a value over stretches of steps, which double in length so that there are never many."""
+
+    def __init__(self) -> None:
+        self.last_step, self._width = 0, 1
+        self._means: list[charts.Point] = []
+        self._open: list[charts.Point] = []
+
+    def add(self, last_step: int, values: list[float]) -> None:
+        """Steps that are trained again after a restart are left out."""
+        for step, value in enumerate(values, last_step - len(values) + 1):
+            if step <= self.last_step:
+                continue
+            self.last_step = step
+            self._open.append((step, value))
+            if len(self._open) == self._width:
+                self._means.append(_mean(self._open))
+                self._open = []
+            if len(self._means) == _MOST_POINTS:
+                self._means = [_mean(self._means[i : i + 2]) for i in range(0, _MOST_POINTS, 2)]
+                self._width *= 2
+
+    def points(self) -> list[charts.Point]:
+        return self._means + ([_mean(self._open)] if self._open else [])
+
+
+def _mean(points: list[charts.Point]) -> charts.Point:
+    return fmean(step for step, _ in points), fmean(value for _, value in points)
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"size": format_size, "percent": percent, "number": "{:,.0f}".format}
+    return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text("utf-8"))

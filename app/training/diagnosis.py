@@ -1,0 +1,142 @@
+"""Names what held a run back, and the setting to change."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from app.config import Config
+from app.sizes import format_size
+from app.stopwatch import COMPUTE, EXCHANGE, Times, shares_of, slowest_rank
+from app.tracking.events import Counts, Diagnosis
+from app.training.job import Job
+
+_NOTABLE = 0.15
+"""A run that loses less of its time than this to any one cause is limited by compute."""
+_CAUSES = {
+    "cache": ("prefetch",),
+    "reading": ("read", "copy"),
+    "routing": ("route",),
+    "exchange": (EXCHANGE,),
+    "checkpoints": ("checkpoint",),
+    "evaluation": ("evaluate",),
+}
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    finding: str
+    advice: str
+    settings: list[str] = field(default_factory=list)
+    table: str | None = None
+
+
+def diagnose(job: Job, outlook: dict[str, Any], times: Times, tables: dict[str, Counts], gpu: bool) -> Diagnosis | None:
+    """`times` and `tables` cover the steps after the warm-up. `outlook` is the planner's report."""
+    if not times:
+        return None
+    config, rank = job.config, slowest_rank(times)
+    stages = shares_of(times[rank])
+    causes = {cause: sum(stages[stage] for stage in own) for cause, own in _CAUSES.items()}
+    cause = max(causes, key=causes.__getitem__)
+    if (share := causes[cause]) < _NOTABLE:
+        cause, share = "compute", sum(stages[stage] for stage in COMPUTE)
+    match cause:
+        case "cache":
+            verdict = _cache(config, outlook, tables, share)
+        case "reading":
+            verdict = _reading(len(job.train), len(times) - config.cluster.shard_actors, share)
+        case "compute":
+            verdict = _compute(config, stages, share, gpu)
+        case _:
+            verdict = _overhead(config, cause, share)
+    finding = f"{f'Rank {rank}, the slowest,' if len(times) > 1 else 'Training'} {verdict.finding}."
+    return Diagnosis(cause, share, rank, finding, verdict.advice, verdict.table, verdict.settings)
+
+
+def _cache(config: Config, outlook: dict[str, Any], tables: dict[str, Counts], share: float) -> _Verdict:
+    traffic = {name: counts["ssd_read_bytes"] + counts["ssd_write_bytes"] for name, counts in tables.items()}
+    if not any(traffic.values()):
+        finding = f"waited {share:.0%} of the time for rows to be made or found in memory, with none on SSD"
+        return _Verdict(finding, "Raise cluster.cpus_per_worker, or spread the rows over more cluster.workers.")
+    table = max(traffic, key=traffic.__getitem__)
+    part = traffic[table] / sum(traffic.values())
+    finding = f"waited on SSD {share:.0%} of the time, {'mostly' if part > 0.5 else 'most of all'} for the table"
+    finding += f" {table!r} ({part:.0%} of the traffic)"
+    evicts = any(counts["evictions"] for counts in tables.values())
+    if evicts and (point := _larger_cache(outlook, share)):
+        setting = f"storage.cache_size={format_size(point['cache_size'])}"
+        spared = 1 - (1 - point["hit_rate"]) / (1 - outlook["hit_rate"])
+        advice = f"{setting} should {'end' if spared >= share else 'shorten'} that wait, with about {spared:.0%} fewer"
+        if point["cache_size"] <= outlook["most_cache_size"]:
+            return _Verdict(finding, f"{advice} misses.", [setting], table)
+        more = "That is over half of a shard's free memory, so add machines, or set embedding.dtype=bfloat16."
+        return _Verdict(finding, f"{advice} misses. {more}", [], table)
+    first_uses = "Most misses are a row's first use, so a larger cache would not help."
+    if config.storage.bulk_init_chunk_size:
+        setting = "storage.bulk_init_chunk_size=0"
+        return _Verdict(finding, f"{first_uses} {setting} makes new rows instead of reading them.", [setting], table)
+    return _Verdict(finding, f"{first_uses} Put storage.dir on a faster local disk, or add machines.", [], table)
+
+
+def _larger_cache(outlook: dict[str, Any], waited: float) -> dict[str, Any] | None:
+    """The smallest whose misses fit in half of the time that was not spent waiting, or else the nearly best."""
+    points = [point for point in outlook["hit_rates"] if point["cache_size"] > outlook["cache_size"]]
+    if not points or outlook["hit_rate"] is None:
+        return None
+    now, fewest = 1 - outlook["hit_rate"], 1 - max(point["hit_rate"] for point in points)
+    if fewest >= 0.9 * now:
+        return None
+    allowed = max(now * (1 - waited) / 2, fewest + 0.1 * (now - fewest))
+    return next(point for point in points if 1 - point["hit_rate"] <= allowed)
+
+
+def _reading(groups: int, workers: int, share: float) -> _Verdict:
+    finding = f"waited {share:.0%} of the time for samples to be read and decoded"
+    if groups < workers:
+        advice = (
+            f"Only {groups} of the {workers} workers have a row group to decode. Write the Parquet files with more, "
+            "or lower data.row_group_rows for other formats."
+        )
+    else:
+        advice = (
+            "Each worker decodes on one thread, so raise cluster.workers. Or make data.train cheaper to read: "
+            "a nearer disk, lighter compression, integer ids or fewer columns."
+        )
+    return _Verdict(finding, advice)
+
+
+def _compute(config: Config, stages: dict[str, float], share: float, gpu: bool) -> _Verdict:
+    train = config.train
+    if gpu:
+        finding = f"computed {share:.0%} of the time, and waited for the GPU for {stages['device']:.0%}"
+    else:
+        finding = f"computed {share:.0%} of the time, with {stages['dense']:.0%} in the dense model"
+    fine = "The cache and the reader keep up."
+    if train.accumulation_steps > 1:
+        setting = "train.accumulation_steps=1"
+        return _Verdict(finding, f"{fine} {setting} is faster, if memory allows; so are more machines.", [setting])
+    if not gpu:
+        return _Verdict(finding, f"{fine} For more speed, raise cluster.workers with more CPUs, or use GPUs.")
+    if stages["device"] < _NOTABLE:
+        return _Verdict(finding, "The GPU waits for Python, so raise train.batch_size, or raise cluster.workers.")
+    if not train.autocast:
+        return _Verdict(finding, f"{fine} Try train.autocast=true, or raise cluster.workers.", ["train.autocast=true"])
+    return _Verdict(finding, f"{fine} For more speed, raise cluster.workers.")
+
+
+def _overhead(config: Config, cause: str, share: float) -> _Verdict:
+    spent = f"{share:.0%} of the time"
+    if cause == "routing":
+        advice = "Cut long lists with tables.NAME.last, leave tables.NAME.sharding at auto, or add CPUs."
+        return _Verdict(f"waited {spent} for ids to be routed and deduplicated", advice)
+    if cause == "checkpoints":
+        key = "every_steps" if config.checkpoint.every_steps else "every_seconds"
+        return _Verdict(f"paused {spent} for checkpoints", f"Raise checkpoint.{key}, or put run.dir on a faster disk.")
+    if cause == "evaluation":
+        return _Verdict(f"paused {spent} to evaluate", "Raise eval.every_steps, or evaluate on fewer samples.")
+    finding = f"spent {spent} exchanging with the other ranks"
+    if config.train.accumulation_steps > 1:
+        setting = "train.accumulation_steps=1"
+        return _Verdict(finding, f"{setting} makes fewer exchanges, if memory allows.", [setting])
+    advice = "On one machine, lower cluster.workers. Across machines, raise train.batch_size"
+    halve = ", or set train.wire_dtype=bfloat16" * (config.train.wire_dtype == "float32")
+    return _Verdict(finding, f"{advice}{halve}.")

@@ -1,0 +1,47 @@
+"""Gives a run's metrics to Ray, whose agent on the driver's node serves them to Prometheus."""
+
+from statistics import fmean
+
+from ray.util.metrics import Gauge
+
+from app.tracking.events import Evaluated, Event, Progress, Saved, Started, Summary
+from app.tracking.rates import Rates, Reading
+
+_EVERY_SECONDS = 5
+_LABELS = {"table": "table", "pipeline": "stage", "stage": "stage"}
+
+
+class PrometheusSink:
+    """MLflow's `table/NAME/hit_rate` is `ray_embank_table_hit_rate{run="RUN", table="NAME"}` here."""
+
+    def __init__(self, run: str) -> None:
+        self._run, self._gauges = run, dict[str, Gauge]()
+
+    def send(self, event: Event) -> None:
+        readings = []
+        match event:
+            case Started():
+                self._rates = Rates(event, _EVERY_SECONDS)
+                readings.append(Reading("cluster", None, "world_size", len(event.workers)))
+            case Progress():
+                own = {"step": event.step, "steps": event.steps, "loss": fmean(event.losses)}
+                readings += [Reading("train", None, name, value) for name, value in own.items()]
+                readings += self._rates.readings(event)
+            case Saved():
+                readings.append(Reading("train", None, "checkpoint_step", event.step))
+            case Evaluated(metrics=metrics) | Summary(eval=metrics) if metrics:
+                scores = {name: metrics[name] for name in ("auc", "logloss") if metrics[name] is not None}
+                readings += [Reading("eval", None, name, value) for name, value in scores.items()]
+        for reading in readings:
+            self._set(reading)
+
+    def close(self, status: str) -> None:
+        pass
+
+    def _set(self, reading: Reading) -> None:
+        name, labels = f"embank_{reading.family}_{reading.name}", {"run": self._run}
+        if reading.member is not None:
+            labels[_LABELS[reading.family]] = reading.member
+        if name not in self._gauges:
+            self._gauges[name] = Gauge(name, "See Embank's docs/metrics.md.", tuple(labels))
+        self._gauges[name].set(reading.value, labels)
