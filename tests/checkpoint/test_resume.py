@@ -1,6 +1,7 @@
 """A run that stops and resumes ends with the model of one that did not."""
 
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from app.checkpoint.mirror import Mirror
 from app.errors import EmbankError, InputError
 from app.tracking.events import Progress, Saved
 from app.training.checkpointing import Host
+from tests.checkpoint.released import VERSION_2, plain_model_after, released_config
 from tests.support.clicks import click_config, write, write_clicks
 from tests.support.plain import PlainModel
 from tests.support.ranks import assert_same_bits, total, train
@@ -26,6 +28,12 @@ def steps_saved(run_dir):
 def assert_close(first, second):
     for part in ("rows", "state", "dense"):
         torch.testing.assert_close(getattr(first, part), getattr(second, part), rtol=0, atol=1e-5)
+
+
+def assert_plain(trained, plain):
+    rows = {key: torch.tensor(row) for key, row in trained.rows.items()}
+    torch.testing.assert_close(rows, plain.rows, rtol=0, atol=1e-5)
+    torch.testing.assert_close(trained.dense, plain.model.state_dict(), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -196,8 +204,16 @@ def test_a_version_1_checkpoint_resumes_to_the_model_of_plain_pytorch(tmp_path):
     tree = click_config(folder / "train.parquet")
     expected = PlainModel(tree).train()
     resumed = train(tree, f"run.dir={folder}/run", "cluster.workers=2", keys=expected.rows)
-    assert (resumed.started.step, resumed.summary.steps) == (3, 5)
-    torch.testing.assert_close(
-        {key: torch.tensor(row) for key, row in resumed.rows.items()}, expected.rows, rtol=0, atol=1e-5
-    )
-    torch.testing.assert_close(resumed.dense, expected.model.state_dict(), rtol=0, atol=1e-5)
+    assert (resumed.events[0].step, resumed.summary.steps) == (3, 5)
+    assert_plain(resumed, expected)
+
+
+def test_a_version_2_checkpoint_resumes_with_its_counters_ages_and_transform(tmp_path):
+    folder = shutil.copytree(VERSION_2, tmp_path / "copy")
+    report, saved = inspect_run(f"{folder}/run", verify=True), plain_model_after(3)
+    assert (report["verified"], [checkpoint["step"] for checkpoint in report["checkpoints"]]) == (True, [2, 3])
+    assert {name: table["rows"] for name, table in report["tables"].items()} == Counter(name for name, _ in saved.rows)
+    expected = plain_model_after(5)
+    resumed = train(released_config(folder / "train.parquet"), f"run.dir={folder}/run", keys=expected.sightings)
+    assert (resumed.events[0].step, resumed.summary.steps) == (3, 5)
+    assert_plain(resumed, expected)
