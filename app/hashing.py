@@ -89,16 +89,17 @@ def derive_seed(*parts: int | str) -> int:
 
 
 @kernel
-def _draws(seed: np.uint64, count: int) -> np.ndarray:
-    draws = np.empty(count, np.uint64)
+def draws(seed: np.uint64, first: int, count: int) -> np.ndarray:
+    """A stretch of SplitMix64's stream, from its number `first`."""
+    numbers = np.empty(count, np.uint64)
     for i in range(count):
-        draws[i] = mix(seed + U64(i) * GOLDEN)
-    return draws
+        numbers[i] = mix(seed + U64(first + i) * GOLDEN)
+    return numbers
 
 
 def permutation(count: int, seed: int) -> np.ndarray:
     """A shuffle that, unlike NumPy's generators, is the same in every NumPy release."""
-    return np.argsort(_draws(U64(seed), count))
+    return np.argsort(draws(U64(seed), 0, count))
 
 
 @kernel

@@ -1,12 +1,12 @@
 """Row groups: the stretches of a file that can be read on their own, less the rows that are left out."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from app.data.conversion import Copy
-from app.hashing import GOLDEN, U64, mix
-from app.jit import kernel
+from app.hashing import U64, draws
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,11 @@ class Holdout:
     first_sample: int
     held: bool
     """Which side the group reads."""
+
+    def reads(self, start: int, count: int) -> np.ndarray:
+        """Of the group's samples from `start`. One is held out if its draw's top 53 bits are below the fraction."""
+        limit = math.ceil(self.fraction * 2**53) << 11
+        return (draws(U64(self.seed), self.first_sample + start, count) < limit) == self.held
 
 
 @dataclass(frozen=True)
@@ -43,15 +48,6 @@ class RowGroup:
         before, through = np.searchsorted(self.bad, [start, stop])
         kept = np.ones(stop - start, bool)
         kept[np.array(self.bad[before:through], np.int64) - start] = False
-        if side := self.holdout:
-            draws = _draws(U64(side.seed), side.first_sample + start - before, int(kept.sum()))
-            kept[kept] = (draws < side.fraction) == side.held
+        if self.holdout:
+            kept[kept] = self.holdout.reads(start - before, int(kept.sum()))
         return kept
-
-
-@kernel
-def _draws(seed: np.uint64, first: int, count: int) -> np.ndarray:
-    draws = np.empty(count)
-    for i in range(count):
-        draws[i] = (mix(seed + U64(first + i) * GOLDEN) >> U64(11)) / 2.0**53
-    return draws
