@@ -12,13 +12,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 from pyarrow import fs
 
 from app.config.schema import DataConfig
 from app.data.columns import Column
 from app.data.discovery import fingerprint, reading
 from app.data.formats.source import Source
+from app.data.parquet_stream import write_stream
 from app.data.records import Records
 from app.errors import StorageError
 from app.filesystems import locate
@@ -29,6 +29,12 @@ FOLDER = "_converted"
 ROW_FIELD = "row"
 _INDEX = "index.json"
 _BUFFERED_BYTES = 32 * 2**20
+_PARQUET_OPTIONS = {
+    "compression": "lz4",
+    "write_statistics": False,
+    "write_page_checksum": True,
+    "dictionary_pagesize_limit": 2**16,
+}
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,8 @@ def convert(source: Source, columns: Sequence[Column], data: DataConfig, root: s
 
 def remove_copies(root: str, but: Sequence[Copy]) -> None:
     """Deletes those of files or columns that the run no longer reads, and what a killed conversion left."""
-    (filesystem, path), kept = locate(root), {last_part(copy.folder): copy for copy in but}
+    filesystem, path = locate(root)
+    kept = {last_part(copy.folder): copy for copy in but}
     with suppress(OSError):
         for folder in filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True)):
             if copy := kept.get(folder.base_name):
@@ -105,25 +112,16 @@ def _cut(chunks: Iterator[Records], size: int) -> Iterator[tuple[int, Records]]:
     done = 0
     for records in chunks:
         while len(records):
-            piece, records = records.slice(0, room := size - done % size), records.slice(room)
+            room = size - done % size
+            piece, records = records.slice(0, room), records.slice(room)
             yield done // size, piece
             done += len(piece)
 
 
 def _write_part(folder: str, name: str, pieces: Iterator[Records]) -> Part:
-    batches = (pa.record_batch({ROW_FIELD: records.rows, **records.arrays}) for records in pieces)
-    waiting = [next(batches)]
-    rows, size = waiting[0].num_rows, 0
+    tables = (pa.table({ROW_FIELD: records.rows, **records.arrays}) for records in pieces)
     with _writing(folder, name) as stream:
-        options = {"compression": "lz4", "write_statistics": False, "write_page_checksum": True}
-        with pq.ParquetWriter(stream, waiting[0].schema, dictionary_pagesize_limit=2**16, **options) as writer:
-            for batch in batches:
-                if (size := size + batch.nbytes) > _BUFFERED_BYTES:
-                    writer.write_table(pa.Table.from_batches(waiting))
-                    waiting, size = [], 0
-                waiting.append(batch)
-                rows += batch.num_rows
-            writer.write_table(pa.Table.from_batches(waiting))
+        rows = write_stream(stream, tables, _BUFFERED_BYTES, **_PARQUET_OPTIONS)
         return Part(name, rows, stream.tell())
 
 

@@ -6,12 +6,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from app.data.columns import Column
 from app.data.conversion import FOLDER
 from app.data.dataset import open_to_score
 from app.data.discovery import list_files
+from app.data.parquet_stream import write_stream
 from app.data.selection import BadRows
 from app.errors import InputError
 from app.filesystems import locate
@@ -21,15 +21,17 @@ from app.serving.staging import staged
 from app.serving.trained import Trained
 from app.uris import is_uri
 
-_OUTPUT_GROUP_ROWS, _OUTPUT_GROUP_BYTES = 2**20, 2**26
+_OUTPUT_GROUP_BYTES = 2**26
 
 
 def predict(model: Trained, data: str, out: str, keep: Sequence[str], scratch: Path, runner: Runner) -> int:
     """Returns how many rows it wrote."""
     require_whole(model.description, model.location)
-    config, kept = model.description.config, [Column(name, "--keep", "raw") for name in dict.fromkeys(keep)]
-    for name in dict(score_columns(config.data.labels)).keys() & keep:
-        raise InputError(f"--keep names {name!r}, which is also the output's column. Leave it out.")
+    config = model.description.config
+    kept = [Column(name, "--keep", "raw") for name in dict.fromkeys(keep)]
+    for name, _ in score_columns(config.data.labels):
+        if name in keep:
+            raise InputError(f"--keep names {name!r}, which is also the output's column. Leave it out.")
     if out in list_files("DATA", [data]) or Path(out).is_dir():
         raise InputError(f"{out} is a folder, or a part of the data. Give another file to write the scores to.")
     with _folder_beside(out) as root, staged(out, scratch) as path:
@@ -37,28 +39,20 @@ def predict(model: Trained, data: str, out: str, keep: Sequence[str], scratch: P
         # Text has no types, but ids that are kept for a join should come back as the integers that they are.
         texts = [group.copy.integer_fields if group.copy else {} for group in groups]
         integers = [column.name for column in kept if all(text.get(column.field) is False for text in texts)]
-        _write(reported(runner(Task(model, scratch, "score", kept), groups), groups), integers, path)
-    return sum(group.rows for group in groups)
+        results = reported(runner(Task(model, scratch, "score", kept), groups), groups)
+        return write_stream(path, _as_tables(results, integers), _OUTPUT_GROUP_BYTES, compression="zstd")
 
 
-def _write(results: Iterator[Result], integers: list[str], path: Path) -> None:
-    def tables() -> Iterator[pa.Table]:
-        schema = None
-        for result in results:
-            table = pa.table(result | {name: result[name].cast(pa.int64()) for name in integers})
-            try:
-                yield table.cast(schema := schema or table.schema)
-            except pa.ArrowException as error:
-                raise InputError(f"--keep: a column's type differs between files ({error}). Leave it out.") from None
-
-    waiting, rows, size = [next(pieces := tables())], 0, 0
-    with pq.ParquetWriter(path, waiting[0].schema, compression="zstd") as writer:
-        for table in pieces:
-            if (rows := rows + len(table)) > _OUTPUT_GROUP_ROWS or (size := size + table.nbytes) > _OUTPUT_GROUP_BYTES:
-                writer.write_table(pa.concat_tables(waiting))
-                waiting, rows, size = [], 0, 0
-            waiting.append(table)
-        writer.write_table(pa.concat_tables(waiting))
+def _as_tables(results: Iterator[Result], integers: list[str]) -> Iterator[pa.Table]:
+    """All with the first one's types."""
+    schema = None
+    for result in results:
+        table = pa.table(result | {name: result[name].cast(pa.int64()) for name in integers})
+        schema = schema or table.schema
+        try:
+            yield table.cast(schema)
+        except pa.ArrowException as error:
+            raise InputError(f"--keep: a column's type differs between files ({error}). Leave it out.") from None
 
 
 @contextmanager
