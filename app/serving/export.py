@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.torch
 
 from app.checkpoint.archive import Archive
+from app.checkpoint.dense_file import split_dense
 from app.checkpoint.manifest import Manifest
 from app.checkpoint.resumable import completed
 from app.checkpoint.rowfile import read_rows
@@ -69,9 +70,9 @@ class Exporter:
         """All but the code."""
         folder.mkdir(exist_ok=True)
         with self.archive.explaining_damage():
-            saved = safetensors.torch.load(self.archive.read_whole(self.manifest.dense))
-            weights = {name.removeprefix("model/"): x for name, x in saved.items() if name.startswith("model/")}
-            (folder / MODEL).write_bytes(dense := safetensors.torch.save(weights))
+            weights, _ = split_dense(self.archive.read_whole(self.manifest.dense))
+            dense = safetensors.torch.save(weights)
+            (folder / MODEL).write_bytes(dense)
             tables = [self._write_table(folder, *table) for table in enumerate(self.description.tables)]
         description = replace(self.description, dense_sha256=hashlib.sha256(dense).hexdigest(), tables=tables)
         (folder / DESCRIPTION).write_bytes(description.encode())

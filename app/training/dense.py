@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from app.checkpoint.dense_file import split_dense
 from app.collectives import Channel
 from app.config import Config
 from app.errors import InputError
@@ -117,8 +118,7 @@ class DenseModel:
 
 def load_model(model: nn.Module, content: bytes, strict: bool = True) -> tuple[dict[str, Tensor], list[str]]:
     """Loads what `DenseModel.save` wrote. Returns the optimizer's tensors, and the model's that found no match."""
-    tensors = safetensors.torch.load(content)
-    weights = {name.removeprefix("model/"): tensors.pop(name) for name in list(tensors) if name.startswith("model/")}
+    weights, of_optimizer = split_dense(content)
     own = model.state_dict()
     left_out = [name for name, tensor in own.items() if name not in weights or weights[name].shape != tensor.shape]
     try:
@@ -128,7 +128,7 @@ def load_model(model: nn.Module, content: bytes, strict: bool = True) -> tuple[d
             f"The model's code no longer fits the checkpoint: {' '.join(str(error).split())} "
             "Undo that to resume, or set another run.dir to train from the start."
         ) from None
-    return tensors, left_out
+    return of_optimizer, left_out
 
 
 def squared_norm(tensor: Tensor) -> Tensor:

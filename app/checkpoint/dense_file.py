@@ -1,0 +1,13 @@
+"""A checkpoint's dense file: safetensors named `model/NAME` and `optimizer/KEY/NAME`."""
+
+import safetensors.torch
+from torch import Tensor
+
+_MODEL = "model/"
+
+
+def split_dense(content: bytes) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The model's state dict, and the optimizer's tensors under their names in the file."""
+    tensors = safetensors.torch.load(content)
+    weights = {name.removeprefix(_MODEL): tensor for name, tensor in tensors.items() if name.startswith(_MODEL)}
+    return weights, {name: tensor for name, tensor in tensors.items() if not name.startswith(_MODEL)}
