@@ -53,7 +53,7 @@ def _describe(archive: Archive, manifest: Manifest) -> dict[str, Any]:
         "step": manifest.step,
         "samples": manifest.history.samples,
         "time": manifest.time,
-        "bytes": sum(file.bytes for file in manifest.files),
+        "bytes": manifest.total_bytes,
         "new_bytes": manifest.new_bytes,
         "manifest": archive.folder.show(manifest.name),
     }

@@ -152,11 +152,14 @@ class Manifest:
         return [self.dense, *self.counters, *(file for layer in self.layers for file in layer.files)]
 
     @property
+    def total_bytes(self) -> int:
+        return sum(file.bytes for file in self.files)
+
+    @property
     def new_bytes(self) -> int:
         """What this checkpoint's own save wrote."""
-        return sum(file.bytes for file in (self.dense, *self.counters)) + sum(
-            file.bytes for file in self.layers[-1].files
-        )
+        own: list[RowFile | WholeFile] = [self.dense, *self.counters, *self.layers[-1].files]
+        return sum(file.bytes for file in own)
 
     def encode(self) -> bytes:
         body = dataclasses.asdict(self)

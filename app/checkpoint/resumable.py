@@ -13,6 +13,8 @@ from app.data.discovery import fingerprint, list_files
 from app.errors import InputError
 from app.uris import last_part, without_credentials
 
+BAD_ROWS = "the count of bad rows"
+"""A setting that is known only once the data is open."""
 _FIXED = (
     "run.seed",
     "data.dense",
@@ -75,7 +77,7 @@ def completed(settings: dict[str, Any]) -> dict[str, Any]:
     unset: dict[str, Any] = {f"data.{key}": value for key, value in _SINCE_VERSION_2.items()}
     for name in settings["tables"]:
         unset |= {f"tables.{name}.{key}": value for key, value in _IN_TABLE_SINCE_VERSION_2.items()}
-    return unset | {"the count of bad rows": 0} | settings
+    return unset | {BAD_ROWS: 0} | settings
 
 
 def find_again(recorded: Sequence[DataFile], paths: Sequence[str], run_dir: str) -> list[str]:

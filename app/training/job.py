@@ -7,10 +7,12 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from app.checkpoint.archive import Archive
 from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import DataFile
-from app.checkpoint.resumable import check_settings, find_again, fixed_settings
+from app.checkpoint.manifest import DataFile, Manifest
+from app.checkpoint.resumable import BAD_ROWS, check_settings, find_again, fixed_settings
 from app.checkpoint.warm_start import WarmStart, check_same_source, find_warm_start
 from app.config import Config
 from app.config.fitted import Fitted
@@ -49,41 +51,71 @@ class Job:
 
 def prepare_job(config: Config) -> Job:
     archive = Archive(Folder(config.run_dir))
-    paths, settings = list_files("data.train", config.data.train), fixed_settings(config)
+    paths = list_files("data.train", config.data.train)
+    settings = fixed_settings(config)
     if last := archive.latest():
         check_same_source(config, last)
         check_settings(settings, last.settings, config.run_dir)
-        listed, paths = paths, find_again(last.data, paths, config.run_dir)
-        if arrived := len(set(listed) - set(paths)):
-            log.info("Leaving out %d file(s) that arrived after this run began.", arrived)
-    warm = None if last else find_warm_start(config, settings)
-    dataset = open_dataset(config, paths, last.fitted if last else warm.fitted(config) if warm else Fitted())
-    config, settings["the count of bad rows"] = dataset.config, dataset.skipped_train_rows
-    profile, model = take_profile(config, dataset.train, dataset.pretrained), build_model(config)
+        paths = _files_of_run(last, paths, config.run_dir)
+        warm, fitted = None, last.fitted
+    else:
+        warm = find_warm_start(config, settings)
+        fitted = warm.fitted(config) if warm else Fitted()
+
+    dataset = open_dataset(config, paths, fitted)
+    config = dataset.config
+    settings[BAD_ROWS] = dataset.skipped_train_rows
+    profile = take_profile(config, dataset.train, dataset.pretrained)
+    model = build_model(config)
+
     if last:
-        check_settings(settings, last.settings, config.run_dir)
+        check_settings(settings, last.settings, config.run_dir)  # Now with the count of bad rows.
         with archive.explaining_damage():
             load_model(model, archive.read_whole(last.dense))
-    elif warm:
-        with (source := Archive(Folder(warm.location))).explaining_damage():
-            _, anew = load_model(model, source.read_whole(warm.manifest.dense), strict=False)
-        if anew:
-            log.warning("These dense weights are new or have another shape, so they start anew: %s.", ", ".join(anew))
-    data = last.data if last else [DataFile(without_credentials(path), fingerprint(path)) for path in paths]
-    run = (
-        last.run
-        if last
-        else _name_run(archive, config, [settings, *(warm.manifest.descent.attempts if warm else [])], data)
+        run, data = last.run, last.data
+    else:
+        if warm:
+            _try_warm_weights(model, warm)
+        data = [DataFile(without_credentials(path), fingerprint(path)) for path in paths]
+        run = _name_run(archive, config, settings, data, warm)
+    return Job(
+        config=config,
+        run=run,
+        settings=settings,
+        data=data,
+        train=dataset.train,
+        eval=dataset.eval,
+        pretrained=dataset.pretrained,
+        profile=profile,
+        saved_bytes=last.total_bytes if last else 0,
+        skipped_rows=dataset.skipped_rows,
+        copies=dataset.copies,
+        warm_start=warm,
     )
-    saved_bytes = sum(file.bytes for file in last.files) if last else 0
-    groups = dataset.train, dataset.eval, dataset.pretrained
-    return Job(config, run, settings, data, *groups, profile, saved_bytes, dataset.skipped_rows, dataset.copies, warm)
 
 
-def _name_run(archive: Archive, config: Config, settings: list[Any], data: list[DataFile]) -> str:
+def _files_of_run(last: Manifest, listed: list[str], run_dir: str) -> list[str]:
+    paths = find_again(last.data, listed, run_dir)
+    if arrived := len(set(listed) - set(paths)):
+        log.info("Leaving out %d file(s) that arrived after this run began.", arrived)
+    return paths
+
+
+def _try_warm_weights(model: nn.Module, warm: WarmStart) -> None:
+    source = Archive(Folder(warm.location))
+    with source.explaining_damage():
+        _, anew = load_model(model, source.read_whole(warm.manifest.dense), strict=False)
+    if anew:
+        log.warning("These dense weights are new or have another shape, so they start anew: %s.", ", ".join(anew))
+
+
+def _name_run(
+    archive: Archive, config: Config, settings: dict[str, Any], data: list[DataFile], warm: WarmStart | None
+) -> str:
     """With no checkpoint yet, it is the same run as the last one here only if it computes the same steps."""
     rules = [repr(config.embedding_of(table)) for table in config.tables.values()]
-    recipe = [settings, [file.fingerprint for file in data], rules, repr(config.train)]
+    ancestors = warm.manifest.descent.attempts if warm else []
+    recipe = [[settings, *ancestors], [file.fingerprint for file in data], rules, repr(config.train)]
     digest = hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:12]
     before = [attempt.run for attempt in archive.attempts()[-1:] if attempt.run.startswith(digest)]
     return before[0] if before else digest + uuid.uuid4().hex[:12]
