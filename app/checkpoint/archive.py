@@ -73,8 +73,9 @@ class Archive:
         earlier = [name for name in names if _step_of(name) < manifest.step]
         best = [name for name in earlier if _step_of(name) == manifest.history.best_step][-1:]
         kept = {*[*earlier, manifest.name][-keep:], *best}
-        for name in (name for name in names if name not in kept):
-            self.folder.delete(name)
+        for name in names:
+            if name not in kept:
+                self.folder.delete(name)
         self.folder.sync("checkpoints")
         self.remove_unneeded(manifest.attempt)
 
@@ -109,7 +110,8 @@ class Archive:
 
     def explain(self, damage: DamageError) -> str:
         """Names the file, and offers the newest checkpoint that does without it."""
-        problem, spoilt = f"Cannot use {self.folder.show(damage.name)}: {damage}.", list[str]()
+        problem = f"Cannot use {self.folder.show(damage.name)}: {damage}."
+        spoilt: list[str] = []
         for name in reversed(self.manifest_names()):
             with suppress(DamageError):
                 manifest = self.manifest(name)

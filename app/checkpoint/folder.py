@@ -24,7 +24,8 @@ class Folder:
     """Remote calls are retried for `patience` seconds. A missing file raises FileNotFoundError."""
 
     def __init__(self, location: str, patience: float = 0) -> None:
-        self.location, self.remote, self._patience = location, is_uri(location), patience
+        self.location, self.remote = location, is_uri(location)
+        self._patience = patience if self.remote else 0
         self._filesystem, self._root = locate(location)
 
     def show(self, name: str) -> str:
@@ -53,19 +54,18 @@ class Folder:
 
     def write(self, name: str, content: bytes | memoryview = b"", durable: bool = True) -> None:
         """When this returns, a durable file survives a power cut."""
+        if self.remote:
+            self._call("write", name, lambda: self._upload(self.path(name), content))
+        else:
+            self._call("write", name, lambda: _write_local(Path(self.path(name)), content, durable))
 
-        def upload() -> None:
-            # An object store shows an object once all of it has arrived. HDFS does not, but it can rename.
-            target = self.path(name)
-            renames = self._filesystem.type_name == "hdfs"
-            with self._filesystem.open_output_stream(target + PARTIAL * renames, compression=None) as stream:
-                stream.write(content)
-            if renames:
-                self._filesystem.move(target + PARTIAL, target)
-
-        self._call(
-            "write", name, upload if self.remote else lambda: _write_local(Path(self.path(name)), content, durable)
-        )
+    def _upload(self, target: str, content: bytes | memoryview) -> None:
+        """An object store shows an object once all of it has arrived. HDFS does not, but it can rename."""
+        renames = self._filesystem.type_name == "hdfs"
+        with self._filesystem.open_output_stream(target + PARTIAL if renames else target, compression=None) as stream:
+            stream.write(content)
+        if renames:
+            self._filesystem.move(target + PARTIAL, target)
 
     def delete(self, name: str) -> None:
         remove = self._filesystem.delete_file if self.remote else os.unlink
@@ -82,7 +82,8 @@ class Folder:
             self._call("sync", subfolder, lambda: sync_path(Path(self.path(subfolder))))
 
     def _call(self, action: str, name: str, call: Callable[[], T]) -> T:
-        deadline, pause = time.monotonic() + self._patience * self.remote, 0.25
+        deadline = time.monotonic() + self._patience
+        pause = 0.25
         while True:
             try:
                 return call()
@@ -93,10 +94,14 @@ class Folder:
                     remedy = (
                         "Check the server and the credentials" if self.remote else "Check the disk and its free space"
                     )
-                    cause = os.strerror(error.errno) if error.errno else str(error).rstrip(".")
-                    raise StorageError(f"Cannot {action} {self.show(name)}: {cause}. {remedy}.") from None
+                    raise StorageError(f"Cannot {action} {self.show(name)}: {cause_of(error)}. {remedy}.") from None
             time.sleep(pause)
             pause = min(2 * pause, 10)
+
+
+def cause_of(error: OSError) -> str:
+    """For a message that names the path itself."""
+    return os.strerror(error.errno) if error.errno else str(error).rstrip(".")
 
 
 def _write_local(path: Path, content: bytes | memoryview, durable: bool) -> None:
@@ -104,7 +109,8 @@ def _write_local(path: Path, content: bytes | memoryview, durable: bool) -> None
     partial = path.with_name(path.name + PARTIAL)
     try:
         with open(partial, "wb", buffering=0) as file:
-            left = memoryview(content)[_write_direct(file.fileno(), memoryview(content)) :]
+            written = _write_direct(file.fileno(), memoryview(content))
+            left = memoryview(content)[written:]
             while len(left):
                 left = left[os.write(file.fileno(), left) :]
             if durable:
@@ -122,7 +128,8 @@ def _write_direct(descriptor: int, content: memoryview) -> int:
 
     Returns how many bytes. That is none if the file system or the memory's alignment does not allow it.
     """
-    flags, size = fcntl.fcntl(descriptor, fcntl.F_GETFL), len(content) // WRITE_BLOCK * WRITE_BLOCK
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    size = len(content) // WRITE_BLOCK * WRITE_BLOCK
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
         return os.write(descriptor, content[:size]) if size else 0

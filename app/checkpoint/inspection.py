@@ -18,9 +18,10 @@ from app.text_tables import make_table
 
 def inspect_run(location: str, verify: bool) -> dict[str, Any]:
     """Checks that every file is there and has its size. `verify` reads every checksum too."""
-    archive, manifests, damage = Archive(Folder(location)), [], []
+    archive = Archive(Folder(location))
     if not (names := archive.manifest_names()):
         raise InputError(f"{location} holds no checkpoint. Give the run.dir of a run that has saved one.")
+    manifests, damage = [], []
     for name in names:
         try:
             manifests.append(archive.manifest(name))
@@ -29,14 +30,9 @@ def inspect_run(location: str, verify: bool) -> dict[str, Any]:
     files = {file.name: file for manifest in manifests for file in manifest.files}
     for file in files.values():
         try:
-            if (size := archive.folder.size(file.name)) != file.bytes:
-                raise DamageError(
-                    file.name, "it is missing" if size is None else f"it has {size} bytes, not {file.bytes}"
-                )
-            if verify and isinstance(file, RowFile):
-                sum(map(len, read_rows(archive.folder, file)))
-            elif verify and isinstance(file, WholeFile):
-                archive.read_whole(file)
+            _check_size(archive.folder, file)
+            if verify:
+                _check_content(archive, file)
         except DamageError as error:
             damage.append(error)
     return {
@@ -46,6 +42,21 @@ def inspect_run(location: str, verify: bool) -> dict[str, Any]:
         "verified": verify and not damage,
         "problems": list(map(archive.explain, damage)),
     }
+
+
+def _check_size(folder: Folder, file: RowFile | WholeFile) -> None:
+    size = folder.size(file.name)
+    if size != file.bytes:
+        raise DamageError(file.name, "it is missing" if size is None else f"it has {size} bytes, not {file.bytes}")
+
+
+def _check_content(archive: Archive, file: RowFile | WholeFile) -> None:
+    """Reading a file checks it."""
+    if isinstance(file, WholeFile):
+        archive.read_whole(file)
+    else:
+        for _ in read_rows(archive.folder, file):
+            pass
 
 
 def _describe(archive: Archive, manifest: Manifest) -> dict[str, Any]:

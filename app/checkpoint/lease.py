@@ -26,7 +26,8 @@ def _process_space() -> str:
 
 @contextmanager
 def lease(folder: Folder, expiry_seconds: float = 15) -> Iterator[None]:
-    name, released = f"lease/{uuid.uuid4().hex}.json", threading.Event()
+    name = f"lease/{uuid.uuid4().hex}.json"
+    released = threading.Event()
     owner = {"version": 1, "host": socket.gethostname(), "pid": os.getpid(), "space": _process_space()}
 
     def renew() -> None:
@@ -56,7 +57,8 @@ def lease(folder: Folder, expiry_seconds: float = 15) -> Iterator[None]:
 def _outlast(folder: Folder, name: str, expiry_seconds: float) -> None:
     """Watches for a change instead of reading a time in it, since machines' clocks differ."""
     with suppress(FileNotFoundError):  # Released meanwhile.
-        first, deadline = folder.read(name), time.monotonic() + expiry_seconds
+        first = folder.read(name)
+        deadline = time.monotonic() + expiry_seconds
         owner: dict[str, Any] = {"host": "an unknown host", "pid": "unknown", "space": None}
         with suppress(ValueError):  # A power cut can tear it. Only silence shows that its owner is dead.
             owner |= json.loads(first)

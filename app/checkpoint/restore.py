@@ -27,7 +27,8 @@ class Origin:
 
 def restore_rows(origin: Origin, plan: Plan, rank: int, shard: Shard) -> Iterator[int]:
     """Yields how many rows each chunk added. The newest layer goes first, so each row is written once."""
-    archive, manifest, saved = origin.archive, origin.manifest, origin.manifest.settings["tables"]
+    archive, manifest = origin.archive, origin.manifest
+    saved = manifest.settings["tables"]
     number_of = {name: number for number, name in enumerate(plan.config.tables)}
     numbers = np.array([number_of[name] if name in origin.tables else -1 for name in saved])
     expired = np.array([manifest.descent.expired.get(name, UNTRAINED) for name in saved])
@@ -48,12 +49,13 @@ def restore_rows(origin: Origin, plan: Plan, rank: int, shard: Shard) -> Iterato
                 # Tables that shared a bank when they were saved may not share one now.
                 for cache in shard.caches:
                     new = alive & np.isin(records["table"], cache.bank.tables)
-                    if not (new := new & (records["step"] > cache.store.expired_through)).any():
+                    new &= records["step"] > cache.store.expired_through
+                    if not new.any():
                         continue
                     new[new] = ~cache.store.holds(records["table"][new], records["id"][new])
                     cache.store.write(records if new.all() else records.compress(new))
                     cache.census.add(records["table"][new], records["step"][new])
-                    yield int(new.sum()) * (cache in shard.own_caches)
+                    yield int(new.sum()) if cache in shard.own_caches else 0
 
 
 def restore_counters(origin: Origin, plan: Plan, rank: int, shard: Shard) -> None:

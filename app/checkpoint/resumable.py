@@ -28,13 +28,18 @@ _FIXED = (
     "train.batch_size",
     "train.optimizer",
 )
-_SINCE_VERSION_2 = dict.fromkeys(["label_threshold", "sample_weight", "list_separator", "decimal"], None) | {
+_FIXED_IN_TABLE = ("dim", "features", "weights", "pooling", "frozen")
+# Each with the value that a version 1 checkpoint implies.
+_SINCE_VERSION_2: dict[str, Any] = {
+    "label_threshold": None,
+    "sample_weight": None,
+    "list_separator": None,
+    "decimal": None,
     "holdout": 0,
     "columns": [],
 }
 _IN_TABLE_SINCE_VERSION_2 = {"buckets": None, "last": None, "hash": False, "admit_after": 1, "expire_after_steps": None}
 _MOST_NAMED = 6
-_FIXED_IN_TABLE = ("dim", "features", "weights", "pooling", "frozen")
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:
@@ -45,15 +50,22 @@ def fixed_settings(config: Config) -> dict[str, Any]:
     settings["tables"] = list(config.tables)
     settings |= {f"data.{key}": getattr(config.data, key) for key in _SINCE_VERSION_2}
     settings["data.row_group_rows"] = config.data.row_group_rows
-    for name, table in config.tables.items():
-        settings |= {f"tables.{name}.{key}": getattr(table, key) for key in _FIXED_IN_TABLE}
-        settings |= {f"tables.{name}.{key}": getattr(config.embedding_of(table), key) for key in ("optimizer", "dtype")}
-        settings |= {f"tables.{name}.{key}": getattr(table, key) for key in _IN_TABLE_SINCE_VERSION_2}
-        settings[f"tables.{name}.hash"] = table.hash and table.rows
-        settings |= {f"tables.{name}.admit_counters": table.admit_counters} if table.admit_after > 1 else {}
-        files = list_files(f"tables.{name}.init_from", [table.init_from]) if table.init_from else []
-        settings[f"tables.{name}.init_from"] = sorted(map(fingerprint, files))
+    for name in config.tables:
+        settings |= {f"tables.{name}.{key}": value for key, value in _fixed_in_table(config, name).items()}
     return json.loads(json.dumps(settings, default=str))
+
+
+def _fixed_in_table(config: Config, name: str) -> dict[str, Any]:
+    table = config.tables[name]
+    settings = {key: getattr(table, key) for key in _FIXED_IN_TABLE}
+    settings |= {key: getattr(config.embedding_of(table), key) for key in ("optimizer", "dtype")}
+    settings |= {key: getattr(table, key) for key in _IN_TABLE_SINCE_VERSION_2}
+    settings["hash"] = table.hash and table.rows
+    if table.admit_after > 1:
+        settings["admit_counters"] = table.admit_counters
+    files = list_files(f"tables.{name}.init_from", [table.init_from]) if table.init_from else []
+    settings["init_from"] = sorted(map(fingerprint, files))
+    return settings
 
 
 def check_settings(now: dict[str, Any], then: dict[str, Any], run_dir: str) -> None:
@@ -64,8 +76,9 @@ def check_settings(now: dict[str, Any], then: dict[str, Any], run_dir: str) -> N
         for key, value in completed(then).items()
         if key in now and now[key] != value
     ]
+    if len(changes) > _MOST_NAMED:
+        changes[_MOST_NAMED:] = [f"and {len(changes) - _MOST_NAMED} more"]
     if changes:
-        changes[_MOST_NAMED:] = [f"and {len(changes) - _MOST_NAMED} more"] if len(changes) > _MOST_NAMED else []
         raise InputError(
             f"Cannot resume the run in {run_dir}: {'; '.join(changes)}. "
             "Undo that to resume, or set another run.dir, with run.warm_start if it is to keep this model."
@@ -82,10 +95,11 @@ def completed(settings: dict[str, Any]) -> dict[str, Any]:
 
 def find_again(recorded: Sequence[DataFile], paths: Sequence[str], run_dir: str) -> list[str]:
     """The run's files among these paths, in its order. They may have moved, and others may have arrived."""
-    known, found = functools.cache(fingerprint), []
+    known = functools.cache(fingerprint)
     by_name: dict[str, list[str]] = {}
     for path in paths:
         by_name.setdefault(last_part(path), []).append(path)
+    found = []
     for file in recorded:
         namesakes = by_name.get(last_part(file.path), [])
         same_place = [path for path in namesakes if without_credentials(path) == file.path]

@@ -32,7 +32,8 @@ def encode_rows(name: str, records: np.ndarray, layout: RowLayout, scratch: np.n
     size = len(head) + records.nbytes
     scratch[: len(head)] = head
     copy_rows(scratch[len(head) : size].reshape(len(records), -1), None, bytes_of(records), np.argsort(keys))
-    tables, span = np.unique(entries["table"]).tolist(), [int(partitions.min()), int(partitions.max())]
+    tables = np.unique(entries["table"]).tolist()
+    span = [int(partitions.min()), int(partitions.max())]
     file = RowFile(name, size, len(records), layout.dim, layout.state, tables, span, layout.dtype)
     return file, scratch[:size].data
 

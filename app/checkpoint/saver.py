@@ -28,7 +28,8 @@ from app.memory import lazy_zeros
 from app.storage.layout import UNTRAINED
 
 _FILE_BYTES = 64 * 2**20
-_MAX_LAYERS, _KEPT_ATTEMPTS = 32, 4096
+_MAX_LAYERS = 32
+_KEPT_ATTEMPTS = 4096
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,9 @@ def layers_to_keep(last: Manifest | None) -> list[Layer]:
     if len(sizes) < _MAX_LAYERS:
         return last.layers
     # Merge the small, recent layers, and leave those that outweigh all that came after them.
-    return last.layers[
-        : next((i for i in range(_MAX_LAYERS // 2) if sizes[i] <= sum(sizes[i + 1 :])), _MAX_LAYERS // 2)
-    ]
+    most = _MAX_LAYERS // 2
+    first_merged = next((i for i in range(most) if sizes[i] <= sum(sizes[i + 1 :])), most)
+    return last.layers[:first_merged]
 
 
 class Saver:
@@ -100,7 +101,8 @@ class Saver:
     def start(self, history: History, shard: Shard, dense: bytes) -> None:
         """Returns once the shard may change again. Only the first rank's `dense` is used."""
         self.wait()
-        began, kept = time.perf_counter(), layers_to_keep(self.last)
+        began = time.perf_counter()
+        kept = layers_to_keep(self.last)
         snapshots = shard.snapshot(since=kept[-1].step if kept else UNTRAINED)
         counters = {table: admission.save() for table, admission in shard.admissions.items()}
         self._saving = in_background(lambda: self._save(history, kept, snapshots, dense, counters, began), "checkpoint")
@@ -125,22 +127,18 @@ class Saver:
         counters: dict[int, bytes],
         began: float,
     ) -> None:
-        folder, lineage, written = self._archive.folder, self._lineage, list[RowFile]()
-        prefix, config = f"files/{lineage.attempt.number:06d}-step-{history.step:010d}", lineage.config
-        own, tables, counted = f"{prefix}-rank-{self._channel.rank}", list(config.tables), []
+        lineage, config = self._lineage, self._lineage.config
+        prefix = f"files/{lineage.attempt.number:06d}-step-{history.step:010d}"
+        own = f"{prefix}-rank-{self._channel.rank}"
         dense_file = WholeFile(f"{prefix}-dense.safetensors", *_size_and_hash(dense))
+        written: list[RowFile] = []
         try:
             self._write_rows(snapshots, own, written)
-            for number, content in counters.items():
-                folder.write(name := f"{own}-table-{number}.counters", content)
-                table = tables[number]
-                counted.append(CounterFile(name, *_size_and_hash(content), table, config.tables[table].admit_counters))
+            counted = [self._write_counters(own, number, content) for number, content in counters.items()]
             if self._channel.rank == 0:
-                folder.write(dense_file.name, dense)
+                self._archive.folder.write(dense_file.name, dense)
         except StorageError:
-            with suppress(StorageError):  # Gives a full disk its space back.
-                for file in [] if folder.remote else written:
-                    folder.delete(file.name)
+            self._give_space_back(written)
             raise
         shares = self._channel.gather([list(map(dataclasses.asdict, files)) for files in (written, counted)])
         manifest = Manifest(
@@ -166,7 +164,8 @@ class Saver:
         self._on_commit(manifest, time.perf_counter() - began)
 
     def _write_rows(self, snapshots: list[Snapshot], prefix: str, written: list[RowFile]) -> None:
-        folder, scratch = self._archive.folder, lazy_zeros((2 * _FILE_BYTES,), np.uint8)
+        folder = self._archive.folder
+        scratch = lazy_zeros((2 * _FILE_BYTES,), np.uint8)
         with ExitStack() as stack:
             for snapshot in [stack.enter_context(closing(snapshot)) for snapshot in snapshots]:
                 for records in _gathered(snapshot.records()):
@@ -175,6 +174,19 @@ class Saver:
                     written.append(file)
                     if self._mirror:
                         self._mirror.add(folder, file.name, content)
+
+    def _write_counters(self, prefix: str, number: int, content: bytes) -> CounterFile:
+        table_name, table = list(self._lineage.config.tables.items())[number]
+        name = f"{prefix}-table-{number}.counters"
+        self._archive.folder.write(name, content)
+        return CounterFile(name, *_size_and_hash(content), table_name, table.admit_counters)
+
+    def _give_space_back(self, written: list[RowFile]) -> None:
+        """A local save may have failed because it filled the disk."""
+        if not self._archive.folder.remote:
+            with suppress(StorageError):
+                for file in written:
+                    self._archive.folder.delete(file.name)
 
 
 def _size_and_hash(content: bytes) -> tuple[int, str]:
@@ -185,7 +197,8 @@ def _gathered(chunks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
     """Joins chunks of records into files' worth, each valid until the next. Fresh memory costs more than the copy."""
     buffer, used = lazy_zeros((2 * _FILE_BYTES,), np.uint8), 0
     for chunk in chunks:
-        buffer[used : used + chunk.nbytes], used = chunk.view(np.uint8), used + chunk.nbytes
+        buffer[used : used + chunk.nbytes] = chunk.view(np.uint8)
+        used += chunk.nbytes
         if used >= _FILE_BYTES:
             yield buffer[:used].view(chunk.dtype)
             used = 0

@@ -57,21 +57,30 @@ def find_warm_start(config: Config, settings: dict[str, Any]) -> WarmStart | Non
         raise InputError(
             f"run.warm_start: {location} holds no checkpoint. Give the run.dir of a run that has saved one."
         )
-    then, tables = completed(manifest.settings), []
-    for name in (name for name in config.tables if name in then["tables"]):
-        if settings[key := f"tables.{name}.init_from"] not in ([], then[key]):
-            continue  # Other pretrained rows start the table anew.
-        for key in (f"tables.{name}.{key}" for key in _MUST_AGREE):
-            if settings[key] != then[key]:
-                raise InputError(
-                    f"Cannot warm-start from {location}: {key} was {then[key]} and is now {settings[key]}. "
-                    "Undo that to keep the table's rows, or rename the table to start it anew."
-                )
-        tables.append(name)
-    new, dropped = ([x for x in names if x not in tables] for names in (config.tables, then["tables"]))
-    changes = "".join(f" {what} tables: {', '.join(x)}." for what, x in (("New", new), ("Dropped", dropped)) if x)
+    then = completed(manifest.settings)
+    tables = [name for name in config.tables if _goes_on(name, settings, then, location)]
+    changes = ""
+    for what, names in (("New", config.tables), ("Dropped", then["tables"])):
+        if others := [name for name in names if name not in tables]:
+            changes += f" {what} tables: {', '.join(others)}."
     logging.getLogger(__name__).info("Warm-starting from step %s of %s.%s", f"{manifest.step:,}", location, changes)
     return WarmStart(location, manifest, tables)
+
+
+def _goes_on(table: str, now: dict[str, Any], then: dict[str, Any], location: str) -> bool:
+    """Refuses a table whose rows would go on, but no longer fit."""
+    if table not in then["tables"]:
+        return False
+    init_from = f"tables.{table}.init_from"
+    if now[init_from] not in ([], then[init_from]):
+        return False  # Other pretrained rows start the table anew.
+    for key in (f"tables.{table}.{setting}" for setting in _MUST_AGREE):
+        if now[key] != then[key]:
+            raise InputError(
+                f"Cannot warm-start from {location}: {key} was {then[key]} and is now {now[key]}. "
+                "Undo that to keep the table's rows, or rename the table to start it anew."
+            )
+    return True
 
 
 def check_same_source(config: Config, last: Manifest) -> None:

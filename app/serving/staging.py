@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pyarrow import fs
 
+from app.checkpoint.folder import cause_of
 from app.errors import InputError, StorageError
 from app.filesystems import locate, sync_path
 from app.serving.description import DESCRIPTION
@@ -26,8 +27,9 @@ def _blaming(action: str, location: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        cause = os.strerror(error.errno) if error.errno else str(error).rstrip(".")
-        raise StorageError(f"Cannot {action} {location}: {cause}. Check the path and its free space.") from None
+        raise StorageError(
+            f"Cannot {action} {location}: {cause_of(error)}. Check the path and its free space."
+        ) from None
 
 
 def refuse_if_taken(location: str) -> None:
