@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from app.errors import InputError
-from app.serving.description import DESCRIPTION, Description, Table, files_of
+from app.serving.description import DESCRIPTION, Description, Precision, Table, files_of, overlapping
 from app.serving.table_files import Rows, read_file, write_file
 
 
@@ -39,23 +39,30 @@ def apply_deltas(exports: list[tuple[Path, Description]], folder: Path) -> Descr
 
 
 def _merge(exports: list[tuple[Path, Description]], table: Table, folder: Path) -> Table:
-    versions, dtype = list[tuple[Path, Table]](), exports[-1][1].dtype  # Newest first.
+    dtype = exports[-1][1].dtype
+    versions: list[tuple[Path, Table]] = []  # Newest first.
     for source, description in reversed(exports):
-        versions.append((source, next(version for version in description.tables if version.name == table.name)))
-        if versions[-1][1].whole:
+        version = next(other for other in description.tables if other.name == table.name)
+        versions.append((source, version))
+        if version.whole:
             break
-    named, sizes = any(version.named for _, version in versions), []
-    for part in range(2**table.bits):
-        parts: list[Rows] = []
-        for source, version in versions:
-            bits = len(version.file_bytes).bit_length() - 1
-            first = (part << bits) >> table.bits
-            for number in range(first, max(first + 1, (part + 1 << bits) >> table.bits)):
-                rows = read_file(source, version, number, dtype)
-                rows = (
-                    replace(rows, names=pa.nulls(len(rows.ids), pa.string())) if named and not version.named else rows
-                )
-                alive = (rows.steps > table.expired_through) & (files_of(rows.ids, table.bits) == part)
-                parts = [Rows.newest([*parts, rows.take(np.flatnonzero(alive))])]
-        sizes.append(write_file(folder / table.path(part), parts[0], table, dtype))
-    return replace(table, named=named, whole=True, file_bytes=sizes)
+    merged = replace(table, named=any(version.named for _, version in versions), whole=True)
+    sizes = [
+        write_file(folder / merged.path(part), _newest_rows(versions, merged, part, dtype), merged, dtype)
+        for part in range(2**merged.bits)
+    ]
+    return replace(merged, file_bytes=sizes)
+
+
+def _newest_rows(versions: list[tuple[Path, Table]], merged: Table, part: int, dtype: Precision) -> Rows:
+    """Those of one of the merged table's files."""
+    parts: list[Rows] = []
+    for source, version in versions:
+        for number in overlapping(part, merged.bits, version.stored_bits):
+            rows = read_file(source, version, number, dtype)
+            if merged.named and not version.named:
+                rows = replace(rows, names=pa.nulls(len(rows.ids), pa.string()))
+            alive = (rows.steps > merged.expired_through) & (files_of(rows.ids, merged.bits) == part)
+            # Older values go at once, so that memory does not grow with the number of deltas.
+            parts = [Rows.newest([*parts, rows.take(np.flatnonzero(alive))])]
+    return parts[0]

@@ -19,7 +19,8 @@ VERSION = 1
 DESCRIPTION, MODEL, CODE = "export.json", "model.safetensors", "code"
 Precision = Literal["float32", "float16", "int8"]
 PARTITION_BITS = PARTITIONS.bit_length() - 1
-_FILE_BYTES, _LONGEST_NAME = 64 * 2**20, 150
+_FILE_BYTES = 64 * 2**20
+_LONGEST_NAME = 150
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,16 @@ class Table:
 
     @property
     def bits(self) -> int:
-        """It has two to this many files."""
+        """It is to be written as two to this many files."""
         return (self.rows * (4 * self.dim + 24) // _FILE_BYTES).bit_length()
 
     @property
-    def folder(self) -> str:
-        return f"tables/{file_name(self.name)}"
+    def stored_bits(self) -> int:
+        """It was written as two to this many files."""
+        return len(self.file_bytes).bit_length() - 1
 
     def path(self, number: int) -> str:
-        return f"{self.folder}/part-{number:05d}.parquet"
+        return f"tables/{file_name(self.name)}/part-{number:05d}.parquet"
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,13 @@ def file_name(name: str) -> str:
 def files_of(ids: np.ndarray, bits: int) -> np.ndarray:
     """Each id's file. One more bit splits every file in two, and the first bits are the id's partition."""
     return _files_of(np.require(ids, np.int64, ["C", "A", "W"]), bits)
+
+
+def overlapping(number: int, bits: int, other_bits: int) -> range:
+    """The files of a split by `other_bits` that share ids with one file of a split by `bits`."""
+    first = (number << other_bits) >> bits
+    stop = ((number + 1) << other_bits) >> bits
+    return range(first, max(first + 1, stop))
 
 
 @kernel

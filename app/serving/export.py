@@ -14,7 +14,16 @@ from app.checkpoint.manifest import Manifest
 from app.checkpoint.resumable import completed
 from app.checkpoint.rowfile import read_rows
 from app.errors import InputError
-from app.serving.description import DESCRIPTION, MODEL, PARTITION_BITS, Description, Precision, Table, files_of
+from app.serving.description import (
+    DESCRIPTION,
+    MODEL,
+    PARTITION_BITS,
+    Description,
+    Precision,
+    Table,
+    files_of,
+    overlapping,
+)
 from app.serving.names import IdNames
 from app.serving.table_files import Rows, encode, row_bytes, write_file
 from app.storage.layout import UNTRAINED
@@ -79,25 +88,25 @@ class Exporter:
         return description
 
     def _write_table(self, folder: Path, number: int, table: Table) -> Table:
-        sizes, names = [], self.names if self.names and number in self.names.tables else None
+        names = self.names if self.names and number in self.names.tables else None
+        sizes = []
         for part in range(2**table.bits):
             rows = self._rows(number, table, part)
-            rows = replace(rows, names=names.of(number, part, rows.ids)) if names else rows
+            if names:
+                rows = replace(rows, names=names.of(number, part, rows.ids))
             sizes.append(write_file(folder / table.path(part), rows, table, self.description.dtype))
         return replace(table, named=names is not None, file_bytes=sizes)
 
     def _rows(self, number: int, table: Table, part: int) -> Rows:
         base, dtype = self.description.base, self.description.dtype
         after = max(table.expired_through, base["step"] if base and not table.whole else UNTRAINED)
-        first = (part << PARTITION_BITS) >> table.bits
-        last = max(first, ((part + 1 << PARTITION_BITS) >> table.bits) - 1)
+        span = overlapping(part, table.bits, PARTITION_BITS)
+        first, last = span[0], span[-1]
 
         def wanted(tables: np.ndarray, partitions: np.ndarray) -> np.ndarray:
             return (tables == number) & (first <= partitions) & (partitions <= last)
 
-        parts = [
-            Rows(np.empty(0, np.int64), np.empty(0, np.int32), np.empty((0, row_bytes(table.dim, dtype)), np.uint8))
-        ]
+        parts = [Rows.empty(row_bytes(table.dim, dtype))]
         for file in (file for layer in reversed(self.manifest.layers) if layer.step > after for file in layer.files):
             if number in file.tables and file.partitions[0] <= last and first <= file.partitions[1]:
                 for records in read_rows(self.archive.folder, file, wanted):

@@ -13,7 +13,7 @@ from numba import types
 
 from app.jit import kernel
 from app.serving.description import Precision, Table, damaged, files_of
-from app.serving.table_files import decode, open_file, read_columns, row_bytes, vector_offsets
+from app.serving.table_files import decode, id_column, open_file, read_columns, row_bytes, vector_offsets
 
 _pread = types.ExternalFunction("pread", types.intp(types.int32, types.intp, types.intp, types.int64))
 _THREADS, _ROWS_PER_THREAD = 16, 2048
@@ -27,10 +27,10 @@ def _readers(_process: int) -> ThreadPoolExecutor:
 
 class _File:
     def __init__(self, folder: Path, table: Table, number: int, width: int) -> None:
-        self.path, column = folder / table.path(number), "id_hash" if table.named else "id"
+        self.path = folder / table.path(number)
         with open_file(folder, table, number) as file:
             self._firsts, self._offsets = vector_offsets(file.metadata, width)
-        ids = read_columns(folder, table, number, [column])[column].to_numpy()
+        ids = read_columns(folder, table, number, [id_column(table)]).column(0).to_numpy()
         # In pages of their own. On the heap, they would keep the freed memory around them from being returned.
         self._ids = np.frombuffer(mmap.mmap(-1, ids.nbytes + 1, mmap.MAP_PRIVATE), np.int64, len(ids))
         self._ids[:] = ids
@@ -54,21 +54,24 @@ class _File:
 
 class TableLookup:
     def __init__(self, folder: Path, table: Table, dtype: Precision) -> None:
-        self._dtype, self._width, self._bits = (
-            dtype,
-            row_bytes(table.dim, dtype),
-            len(table.file_bytes).bit_length() - 1,
-        )
+        self._dtype, self._bits = dtype, table.stored_bits
+        self._width = row_bytes(table.dim, dtype)
         self._file: Callable[[int], _File] = functools.cache(lambda number: _File(folder, table, number, self._width))
 
     def __call__(self, ids: np.ndarray) -> np.ndarray:
         """float32 [ids, dim]. An id that has no row gives zeros."""
-        stored, files = np.zeros((len(ids), self._width), np.uint8), files_of(ids, self._bits)
+        stored = np.zeros((len(ids), self._width), np.uint8)
+        files = files_of(ids, self._bits)
         order = np.argsort(files)
         cuts = np.union1d(np.flatnonzero(np.diff(files[order])) + 1, [*range(0, len(ids), _ROWS_PER_THREAD), len(ids)])
-        shares = [(self._file(int(files[order[a]])), order[a:b]) for a, b in itertools.pairwise(cuts.astype(int))]
+        shares = [order[start:stop] for start, stop in itertools.pairwise(cuts.astype(int))]
+        opened = [self._file(int(files[places[0]])) for places in shares]
+
+        def read(file: _File, places: np.ndarray) -> None:
+            file.read(ids[places], places, stored)
+
         each = _readers(os.getpid()).map if len(shares) > 1 else map
-        list(each(lambda share: share[0].read(ids[share[1]], share[1], stored), shares))
+        list(each(read, opened, shares))
         return decode(stored, self._dtype)
 
 

@@ -27,12 +27,24 @@ class Rows:
         return Rows(self.ids[chosen], self.steps[chosen], self.stored[chosen], names)
 
     @staticmethod
+    def empty(width: int) -> "Rows":
+        return Rows(np.empty(0, np.int64), np.empty(0, np.int32), np.empty((0, width), np.uint8))
+
+    @staticmethod
     def newest(parts: list["Rows"]) -> "Rows":
         """Each id's first row among the parts, by rising id."""
-        arrays = (np.concatenate([getattr(part, field) for part in parts]) for field in ("ids", "steps", "stored"))
-        names = None if parts[0].names is None else pa.concat_arrays([part.names for part in parts])
-        rows = Rows(next(arrays), next(arrays), next(arrays), names)
+        rows = Rows(
+            np.concatenate([part.ids for part in parts]),
+            np.concatenate([part.steps for part in parts]),
+            np.concatenate([part.stored for part in parts]),
+            None if parts[0].names is None else pa.concat_arrays([part.names for part in parts]),
+        )
         return rows.take(np.unique(rows.ids, return_index=True)[1])
+
+
+def id_column(table: Table) -> str:
+    """The one that has the ids as integers."""
+    return "id_hash" if table.named else "id"
 
 
 def row_bytes(dim: int, dtype: Precision) -> int:
@@ -60,14 +72,11 @@ def decode(stored: np.ndarray, dtype: Precision) -> np.ndarray:
 
 def write_file(path: Path, rows: Rows, table: Table, dtype: Precision) -> int:
     """Returns its size. Each row group's vectors are one uncompressed page, which ends with their bytes."""
-    width, content = rows.stored.shape[1], pa.py_buffer(np.ascontiguousarray(rows.stored))
-    if dtype == "int8":
-        vectors = pa.Array.from_buffers(pa.binary(width), len(rows.ids), [None, content])
-    else:
-        number = pa.field("element", pa.from_numpy_dtype(np.dtype(dtype)), nullable=False)
-        numbers = pa.Array.from_buffers(number.type, len(rows.ids) * table.dim, [None, content])
-        vectors = pa.FixedSizeListArray.from_arrays(numbers, type=pa.list_(number, table.dim))
-    columns = {"id": pa.array(rows.ids), "embedding": vectors, "step": pa.array(rows.steps)}
+    columns = {
+        "id": pa.array(rows.ids),
+        "embedding": _vectors(rows.stored, table.dim, dtype),
+        "step": pa.array(rows.steps),
+    }
     if rows.names is not None:
         columns |= {"id": pc.coalesce(rows.names, columns["id"].cast(pa.string())), "id_hash": columns["id"]}
     schema = pa.schema(pa.field(name, array.type, nullable=False) for name, array in columns.items())
@@ -75,7 +84,7 @@ def write_file(path: Path, rows: Rows, table: Table, dtype: Precision) -> int:
     pq.write_table(
         pa.table(columns, schema),
         path,
-        row_group_size=min(_GROUP_ROWS, _GROUP_BYTES // width),
+        row_group_size=min(_GROUP_ROWS, _GROUP_BYTES // rows.stored.shape[1]),
         compression={name: "zstd" for name in columns if name != "embedding"},
         use_dictionary=False,
         write_statistics=["id"],
@@ -83,13 +92,30 @@ def write_file(path: Path, rows: Rows, table: Table, dtype: Precision) -> int:
         write_batch_size=_GROUP_BYTES,
         write_page_checksum=True,
     )
+    _check_offsets(path, rows.stored)
+    return path.stat().st_size
+
+
+def _vectors(stored: np.ndarray, dim: int, dtype: Precision) -> pa.Array:
+    count, width = stored.shape
+    content = pa.py_buffer(np.ascontiguousarray(stored))
+    if dtype == "int8":
+        return pa.Array.from_buffers(pa.binary(width), count, [None, content])
+    number = pa.field("element", pa.from_numpy_dtype(np.dtype(dtype)), nullable=False)
+    numbers = pa.Array.from_buffers(number.type, count * dim, [None, content])
+    return pa.FixedSizeListArray.from_arrays(numbers, type=pa.list_(number, dim))
+
+
+def _check_offsets(path: Path, stored: np.ndarray) -> None:
+    """That each row group's first vector lies where a lookup will seek it."""
+    width = stored.shape[1]
     with path.open("rb") as file:
         for first, offset in zip(*vector_offsets(pq.read_metadata(path), width), strict=True):
-            if file.seek(offset) and file.read(width) != rows.stored[first].tobytes():
+            file.seek(offset)
+            if file.read(width) != stored[first].tobytes():
                 raise StorageError(
                     f"pyarrow {pa.__version__} lays out Parquet pages in a new way. Install an older one."
                 )
-    return path.stat().st_size
 
 
 def vector_offsets(footer: pq.FileMetaData, width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -119,9 +145,10 @@ def read_columns(folder: Path, table: Table, number: int, names: list[str] | Non
 
 
 def read_file(folder: Path, table: Table, number: int, dtype: Precision) -> Rows:
-    content, width = read_columns(folder, table, number), row_bytes(table.dim, dtype)
+    content = read_columns(folder, table, number)
+    width = row_bytes(table.dim, dtype)
     vectors = content["embedding"].combine_chunks()
     data = (vectors if dtype == "int8" else vectors.flatten()).buffers()[1]
     stored = np.frombuffer(data or b"", np.uint8, len(content) * width).reshape(-1, width)
-    ids, names = content["id_hash" if table.named else "id"], content["id"].combine_chunks() if table.named else None
-    return Rows(ids.to_numpy(), content["step"].to_numpy(), stored, names)
+    names = content["id"].combine_chunks() if table.named else None
+    return Rows(content[id_column(table)].to_numpy(), content["step"].to_numpy(), stored, names)
