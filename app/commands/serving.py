@@ -14,8 +14,10 @@ from app.commands.training import AsJson
 from app.errors import InputError
 
 if TYPE_CHECKING:
+    from app.checkpoint.manifest import Manifest
     from app.serving.scoring import Runner
     from app.serving.trained import Trained
+    from app.tracking.mlflow_model import LoggedRun
 
 _LARGE_JOB_ROWS = 1_000_000
 DataType = enum.StrEnum("DataType", ["float32", "float16", "int8"])
@@ -74,6 +76,17 @@ def _runner(workers: int | None) -> "Runner":
     return run
 
 
+def _logged_run(location: str, manifest: "Manifest", tracking_uri: str | None) -> "LoggedRun":
+    from app.tracking.mlflow_model import LoggedRun
+
+    stored = manifest.config.get("mlflow", {})
+    uri = tracking_uri or stored.get("tracking_uri") or os.environ.get("MLFLOW_TRACKING_URI")
+    if not uri:
+        in_run = f"{location}/mlflow.db"
+        uri = f"sqlite:///{in_run if os.path.exists(in_run) else os.path.abspath('mlflow.db')}"
+    return LoggedRun(uri, stored.get("experiment", "embank"), manifest.run)
+
+
 def evaluate(
     run: Model,
     data: Annotated[str | None, typer.Argument(help="Default: the run's data.eval or data.holdout.")] = None,
@@ -124,17 +137,12 @@ def export(
     """Write a model for serving, or the changes since an earlier export."""
     from app.serving import exporting
     from app.serving.staging import fetched
-    from app.tracking.mlflow_model import LoggedRun
 
     model, logged = _model(run), None
     if (log_model or register) and model.manifest:
         if since is not None:
             raise InputError("A delta cannot score alone, so it cannot be logged. Remove --since, or do not log it.")
-        stored = model.manifest.config.get("mlflow", {})
-        uri = tracking_uri or stored.get("tracking_uri") or os.environ.get("MLFLOW_TRACKING_URI")
-        in_run = os.path.exists(database := f"{model.location}/mlflow.db")
-        uri = uri or f"sqlite:///{database if in_run else os.path.abspath('mlflow.db')}"
-        logged = LoggedRun(uri, stored.get("experiment", "embank"), model.manifest.run)
+        logged = _logged_run(model.location, model.manifest, tracking_uri)
     precision: Any = dtype.value
     exporting.export(model, _output(out), _scratch(scratch), precision, since, list(map(_location, data or [])))
     if logged:

@@ -45,19 +45,24 @@ def write_runtime(folder: Path, config: Config) -> None:
     for name, text in sources.items():
         _write(folder / CODE / package / name, _IMPORT.sub(rf"\1{package}\2", text).encode())
     _write(folder / CODE / "embank_scorer.py", _ENTRY.format(package).encode())
-    names = list(dict.fromkeys(column.name for column in Decoder(config, "score").columns))
-    # A struct's field may come inside the struct, or as a column of its dotted name.
-    inputs = {name: "." not in name for name in names} | {x.split(".")[0]: False for x in names if "." in x[1:]}
     outputs = [name for name, _ in score_columns(config.data.labels)]
     requirements = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in _NEEDS]
-    write_mlmodel(folder, f"{package}.serving.pyfunc", CODE, inputs, outputs, requirements)
+    write_mlmodel(folder, f"{package}.serving.pyfunc", CODE, _inputs(config), outputs, requirements)
+
+
+def _inputs(config: Config) -> dict[str, bool]:
+    """Whether each column is required. A struct's field may come inside the struct, or under its dotted name."""
+    names = [column.name for column in Decoder(config, "score").columns]
+    structs = [name.split(".")[0] for name in names if "." in name[1:]]
+    return {name: "." not in name for name in names} | dict.fromkeys(structs, False)
 
 
 def _sources(module: str) -> dict[str, str]:
     """By path in the package: a module, those that it imports, and their packages."""
     sources, pending = dict[str, str](), [module]
     while pending:
-        path = _PACKAGE.joinpath(*(module := pending.pop()).split("."))
+        module = pending.pop()
+        path = _PACKAGE.joinpath(*module.split("."))
         path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
         if (name := str(path.relative_to(_PACKAGE))) not in sources:
             sources[name] = path.read_text(encoding="utf-8")

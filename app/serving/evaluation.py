@@ -22,14 +22,17 @@ from app.storage.scratch import scratch_folder
 
 def evaluate(model: Trained, data: str | None, scratch: Path, runner: Runner) -> dict[str, Any]:
     require_whole(model.description, model.location)
-    config, trained_with = model.description.config, model.manifest.config.get("data", {}) if model.manifest else {}
+    trained_with = model.manifest.config.get("data", {}) if model.manifest else {}
+    config = model.description.config
     config = replace(config, data=replace(config.data, max_bad_rows=trained_with.get("max_bad_rows", 0)))
     with scratch_folder(scratch) as folder:
-        if locations := [data] if data else trained_with.get("eval"):
-            bad = BadRows(config.data.max_bad_rows)
-            groups, _ = open_to_score(config, "DATA" if data else "data.eval", locations, "eval", str(folder), bad)
-            bad.report()
-        elif not (groups := _held_out(model, config) if trained_with.get("holdout") else []):
+        if data:
+            groups = _open(config, "DATA", [data], folder)
+        elif trained_with.get("eval"):
+            groups = _open(config, "data.eval", trained_with["eval"], folder)
+        else:
+            groups = _held_out(model, config) if trained_with.get("holdout") else []
+        if not groups:
             raise InputError(f"{model.location} names no data to evaluate on. Give DATA.")
         metrics = Metrics(config.data, Channel(World(), "metrics"), folder)
         for result in reported(runner(Task(model, scratch, "eval"), groups), groups):
@@ -37,12 +40,18 @@ def evaluate(model: Trained, data: str | None, scratch: Path, runner: Runner) ->
         return metrics.compute() | {"step": model.description.step}
 
 
+def _open(config: Config, key: str, locations: list[str], copies: Path) -> list[RowGroup]:
+    bad = BadRows(config.data.max_bad_rows)
+    groups, _ = open_to_score(config, key, locations, "eval", str(copies), bad)
+    bad.report()
+    return groups
+
+
 def _held_out(model: Trained, config: Config) -> list[RowGroup]:
     assert model.manifest is not None
     stored = model.manifest.config
     data = replace(config.data, **{key: stored["data"][key] for key in ("train", "holdout", "row_group_rows")})
-    config = replace(
-        config, data=data, run=replace(config.run, dir=Location(model.location), seed=stored["run"]["seed"])
-    )
+    run = replace(config.run, dir=Location(model.location), seed=stored["run"]["seed"])
+    config = replace(config, data=data, run=run)
     paths = find_again(model.manifest.data, list_files("data.train", data.train), model.location)
     return open_dataset(config, paths, config.fitted).eval

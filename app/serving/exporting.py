@@ -38,7 +38,8 @@ def export(
     description = describe(model.manifest, dtype, since)
     model.find_user_model()
     with staged(out, scratch) as folder, scratch_folder(scratch) as spare:
-        write_user_code(folder, config := description.config)
+        config = description.config
+        write_user_code(folder, config)
         names = IdNames(config, description.tables, data, spare) if data else None
         description = Exporter(Archive(Folder(model.location)), model.manifest, description, names).write(folder)
         write_runtime(folder, config)
@@ -48,8 +49,9 @@ def export(
 def apply(locations: Sequence[str], out: str, scratch: Path) -> None:
     """`locations` are an export and its deltas, oldest first."""
     exports = list(map(Trained.find, locations))
-    for run in (export for export in exports if export.manifest):
-        raise InputError(f"{run.location} is a run. Give an export, then its deltas.")
+    for given in exports:
+        if given.manifest:
+            raise InputError(f"{given.location} is a run. Give an export, then its deltas.")
     require_whole(exports[0].description, locations[0])
     for base, delta in itertools.pairwise(exports):
         check_follows(base.description, delta.description, base.location, delta.location)

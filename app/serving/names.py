@@ -23,21 +23,30 @@ _SCHEMA = pa.schema({"id": pa.int64(), "name": pa.string()})
 
 class IdNames:
     def __init__(self, config: Config, tables: Sequence[Table], data: Sequence[str], scratch: Path) -> None:
-        self._folder, self._bits, self._seen = scratch, [table.bits for table in tables], Index(0.8, 1.25)
+        self._folder = scratch
+        self._bits = [table.bits for table in tables]
+        self._seen = Index(0.8, 1.25)
         self._waiting: dict[int, list[pa.Table]] = {}
         self.tables: set[int] = set()
         """Those that have a string."""
-        decoder, size = Decoder(config, "score"), 0
+        self._scan(config, data)
+
+    def _scan(self, config: Config, data: Sequence[str]) -> None:
+        decoder = Decoder(config, "score")
         pairs = zip(config.features, decoder.ids, strict=True)
         features = [(x.table_number, column) for x, column in pairs if x.table.rows is None and x.table.buckets is None]
         columns = [column for _, column in features]
-        files = open_files("--data", list_files("--data", data), columns, config.data, str(scratch))
+        files = open_files("--data", list_files("--data", data), columns, config.data, str(self._folder))
+        if not columns:
+            return
         reader = GroupReader(columns)
-        for records in (records for group in files.groups if columns for records in reader.pieces(group)):
+        size = 0
+        for records in (records for group in files.groups for records in reader.pieces(group)):
             for table, column in features:
                 size += self._add(table, flatten(decoder.lists(records, column))[1].drop_null())
             if size > _BUFFERED_BYTES:
-                size = self._flush()
+                self._flush()
+                size = 0
         self._flush()
 
     def _add(self, table: int, elements: pa.Array) -> int:
@@ -51,20 +60,19 @@ class IdNames:
         if not len(new):
             return 0
         self.tables.add(table)
-        self._waiting.setdefault(table, []).append(
-            part := pa.table([ids[new], _as_text(texts.take(new))], schema=_SCHEMA)
-        )
+        part = pa.table([ids[new], _as_text(texts.take(new))], schema=_SCHEMA)
+        self._waiting.setdefault(table, []).append(part)
         return part.nbytes
 
-    def _flush(self) -> int:
+    def _flush(self) -> None:
         while self._waiting:
             table, parts = self._waiting.popitem()
             names = pa.concat_tables(parts)
-            order = np.argsort(files := files_of(names["id"].to_numpy(), self._bits[table]))
+            files = files_of(names["id"].to_numpy(), self._bits[table])
+            order = np.argsort(files)
             for chosen in np.split(order, np.flatnonzero(np.diff(files[order])) + 1):
                 with self._path(table, files[chosen[0]]).open("ab") as file:
                     file.writelines(batch.serialize() for batch in names.take(chosen).to_batches())
-        return 0
 
     def _path(self, table: int, number: int) -> Path:
         return self._folder / f"{table}-{number}.names"

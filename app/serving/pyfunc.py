@@ -21,24 +21,23 @@ class _Model:
 
 def _column(name: str, series: Any) -> pa.Array:
     """JSON may mix integers with strings, and has ids beyond int64. Both are taken as text."""
-
-    def spelled(value: Any) -> Any:
-        if isinstance(value, list | np.ndarray):
-            return list(map(spelled, value))
-        if isinstance(value, dict):
-            return {key: spelled(item) for key, item in value.items()}
-        if value is None or value != value:
-            return None
-        return str(
-            int(value) if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()) else value
-        )
-
     with suppress(pa.ArrowException, OverflowError):
         return pa.array(series, from_pandas=True)
     try:
-        return pa.array(list(map(spelled, series)))
+        return pa.array(list(map(_as_text, series)))
     except pa.ArrowException:
         raise InputError(f"The input's column {name!r} mixes lists and single values. Give every row a list.") from None
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, list | np.ndarray):
+        return list(map(_as_text, value))
+    if isinstance(value, dict):
+        return {key: _as_text(item) for key, item in value.items()}
+    if value is None or value != value:
+        return None
+    whole = isinstance(value, bool) or (isinstance(value, float) and value.is_integer())
+    return str(int(value) if whole else value)
 
 
 def _load_pyfunc(folder: str) -> _Model:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import safetensors.torch
 import torch
 
+from app.config import Config
 from app.data.batch import Batch, Jagged
 from app.data.columns import find_routes, follow
 from app.data.decode import Decoder
@@ -34,45 +35,58 @@ def require_whole(description: Description, shown: object) -> None:
         raise InputError(f"{shown} is a delta, which cannot score alone. Merge it into its base with `embank apply`.")
 
 
+def _read_export(folder: Path) -> tuple[Description, bytes]:
+    """With the dense model's weights, checked."""
+    try:
+        description = Description.decode((folder / DESCRIPTION).read_bytes(), str(folder / DESCRIPTION))
+        weights = (folder / MODEL).read_bytes()
+    except OSError as error:
+        raise damaged(error.filename) from None
+    require_whole(description, folder)
+    if hashlib.sha256(weights).hexdigest() != description.dense_sha256:
+        raise damaged(folder / MODEL)
+    return description, weights
+
+
+def _dense_model(config: Config, code: Path, weights: bytes) -> torch.nn.Module:
+    """Leaves the caller's import path and random generator as they were."""
+    sys.path.insert(0, str(code))
+    try:
+        with torch.random.fork_rng([]):
+            model = build_model(config).eval()
+    finally:
+        sys.path.remove(str(code))
+    try:
+        model.load_state_dict(safetensors.torch.load(weights))
+    except RuntimeError as error:
+        problem = " ".join(str(error).split())
+        raise InputError(f"The model's code no longer fits its weights: {problem} Undo that change.") from None
+    return model
+
+
 class Scorer:
     def __init__(self, folder: str | Path) -> None:
         folder = Path(folder).absolute()
-        try:
-            description = Description.decode((folder / DESCRIPTION).read_bytes(), str(folder / DESCRIPTION))
-            weights = (folder / MODEL).read_bytes()
-        except OSError as error:
-            raise damaged(error.filename) from None
-        require_whole(description, folder)
-        if hashlib.sha256(weights).hexdigest() != description.dense_sha256:
-            raise damaged(folder / MODEL)
+        description, weights = _read_export(folder)
         self.config = config = description.config
-        self._decoder, self._tables = (
-            Decoder(config, "score"),
-            [TableLookup(folder, x, description.dtype) for x in description.tables],
-        )
+        self._decoder = Decoder(config, "score")
+        self._tables = [TableLookup(folder, table, description.dtype) for table in description.tables]
         self._table_of = np.array([feature.table_number for feature in config.features], np.int32)
         self._dims = np.array([table.dim for table in description.tables])
         self._is_mean = np.array([feature.table.pooling == "mean" for feature in config.features])
-        sys.path.insert(0, code := str(folder / CODE))
-        try:
-            with torch.random.fork_rng([]):
-                self._model = build_model(config).eval()
-        finally:
-            sys.path.remove(code)
-        try:
-            self._model.load_state_dict(safetensors.torch.load(weights))
-        except RuntimeError as error:
-            problem = " ".join(str(error).split())
-            raise InputError(f"The model's code no longer fits its weights: {problem} Undo that change.") from None
+        self._model = _dense_model(config, folder / CODE, weights)
 
     def predict(self, samples: pa.Table) -> pa.Table:
         """A probability for each row."""
         routes = find_routes("The input", samples.schema, self._decoder.columns)
-        logits, at = [np.empty((0, len(self.config.data.labels)), np.float32)], 0
+        logits = [np.empty((0, len(self.config.data.labels)), np.float32)]
+        at = 0
         for batch in samples.to_batches(_ROWS):
             arrays = {field: follow(batch, route) for field, route in routes.items()}
-            records = Records("The input", np.arange(at, at := at + batch.num_rows), arrays)
-            logits += [self.logits(self._decoder.decode(records))] if len(records) else []
+            records = Records("The input", np.arange(at, at + batch.num_rows), arrays)
+            at += batch.num_rows
+            if len(records):
+                logits.append(self.logits(self._decoder.decode(records)))
         return pa.table(self.scores(np.concatenate(logits)))
 
     def scores(self, logits: np.ndarray) -> dict[str, np.ndarray]:
@@ -90,15 +104,16 @@ class Scorer:
 
     def _pool(self, ids: Jagged) -> np.ndarray:
         """All features' vectors, side by side."""
-        rows, dims = Distinct.of(ids, self._table_of), self._dims[self._table_of]
+        rows = Distinct.of(ids, self._table_of)
         edges = itertools.pairwise(np.searchsorted(rows.tables, np.arange(len(self._tables) + 1)))
         numbers = np.concatenate(
             [table(rows.ids[a:b]).ravel() for table, (a, b) in zip(self._tables, edges, strict=True)]
         )
-        starts = (np.cumsum(widths := self._dims[rows.tables]) - widths)[rows.row_of_id]
+        widths = self._dims[rows.tables]
+        starts = (np.cumsum(widths) - widths)[rows.row_of_id]
         weights = np.ones(len(ids.values), np.float32) if ids.weights is None else ids.weights
         scales = np.where(self._is_mean, ids.mean_scales(), np.float32(1))
-        return _pool(numbers, starts, weights, ids.offsets, dims, scales)
+        return _pool(numbers, starts, weights, ids.offsets, self._dims[self._table_of], scales)
 
 
 @kernel

@@ -1,5 +1,6 @@
 """Scores row groups in their order, in this process or in one of a cluster's."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +23,8 @@ from app.serving.trained import Trained
 Result = dict[str, Any]
 """Columns of one length."""
 _LINE_SECONDS = 10
-_PIECE_ROWS, _TRIM_EVERY = 2048, 16
+_PIECE_ROWS = 2048
+_TRIM_EVERY = 16
 
 log = logging.getLogger(__name__)
 
@@ -43,21 +45,22 @@ class Task:
             scorer = Scorer(folder)
             decoder = Decoder(scorer.config, self.purpose)
             reader = GroupReader([*decoder.columns, *self.kept])
+            yield functools.partial(self._score, scorer, decoder, reader)
 
-            def score(groups: Sequence[RowGroup]) -> Iterator[Result]:
-                pieces = ((x, decoder.decode(x)) for group in groups for x in reader.pieces(group, _PIECE_ROWS))
-                with closing(Background(pieces, 2, "decode")) as decoded:
-                    for number, (records, batch) in enumerate(decoded):
-                        if number % _TRIM_EVERY == 0:
-                            pa.default_memory_pool().release_unused()
-                            return_freed_memory()
-                        logits = scorer.logits(batch)
-                        if self.purpose == "score":
-                            yield {column.name: records[column] for column in self.kept} | scorer.scores(logits)
-                        else:
-                            yield {"logits": logits} | {x: getattr(batch, x) for x in ("labels", "weights", "groups")}
-
-            yield score
+    def _score(
+        self, scorer: Scorer, decoder: Decoder, reader: GroupReader, groups: Sequence[RowGroup]
+    ) -> Iterator[Result]:
+        pieces = ((x, decoder.decode(x)) for group in groups for x in reader.pieces(group, _PIECE_ROWS))
+        with closing(Background(pieces, 2, "decode")) as decoded:
+            for number, (records, batch) in enumerate(decoded):
+                if number % _TRIM_EVERY == 0:
+                    pa.default_memory_pool().release_unused()
+                    return_freed_memory()
+                logits = scorer.logits(batch)
+                if self.purpose == "score":
+                    yield {column.name: records[column] for column in self.kept} | scorer.scores(logits)
+                else:
+                    yield {"logits": logits, "labels": batch.labels, "weights": batch.weights, "groups": batch.groups}
 
 
 Runner = Callable[[Task, Sequence[RowGroup]], Iterator[Result]]
@@ -69,7 +72,8 @@ def score_here(task: Task, groups: Sequence[RowGroup]) -> Iterator[Result]:
 
 
 def reported(results: Iterator[Result], groups: Sequence[RowGroup]) -> Iterator[Result]:
-    total, done, said = sum(group.rows for group in groups), 0, time.monotonic()
+    total = sum(group.rows for group in groups)
+    done, said = 0, time.monotonic()
     for result in results:
         yield result
         done += len(next(iter(result.values())))

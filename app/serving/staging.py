@@ -16,6 +16,8 @@ from app.serving.description import DESCRIPTION
 from app.storage.scratch import scratch_folder
 from app.uris import is_uri
 
+_COPY_BYTES = 2**23
+
 
 def default_scratch() -> Path:
     """Not /tmp, which is often memory."""
@@ -45,19 +47,24 @@ def staged(location: str, scratch: Path) -> Iterator[Path]:
     """A local path, whose file or folder then moves to the location. In an object store, `export.json` goes last."""
     parent = scratch if is_uri(location) else Path(location).parent
     with _blaming("write", location), scratch_folder(parent) as folder:
-        yield (path := folder / "output")
-        files = [path] if path.is_file() else sorted(path.rglob("*"), key=lambda file: file == path / DESCRIPTION)
+        path = folder / "output"
+        yield path
+        contents = [path] if path.is_file() else sorted(path.rglob("*"), key=lambda file: file == path / DESCRIPTION)
         if is_uri(location):
-            filesystem, root = locate(location)
-            for file in filter(Path.is_file, files):
-                target = root + str(file).removeprefix(str(path))
-                with file.open("rb") as source, filesystem.open_output_stream(target, compression=None) as stream:
-                    shutil.copyfileobj(source, stream, 2**23)
-            return
-        for file in {*files, path}:
-            sync_path(file)
-        path.replace(location)
-        sync_path(parent)
+            _upload(path, contents, location)
+        else:
+            for file in {*contents, path}:
+                sync_path(file)
+            path.replace(location)
+            sync_path(parent)
+
+
+def _upload(path: Path, contents: list[Path], location: str) -> None:
+    filesystem, root = locate(location)
+    for file in filter(Path.is_file, contents):
+        target = root + str(file).removeprefix(str(path))
+        with file.open("rb") as source, filesystem.open_output_stream(target, compression=None) as stream:
+            shutil.copyfileobj(source, stream, _COPY_BYTES)
 
 
 @contextmanager
@@ -73,5 +80,5 @@ def fetched(location: str, scratch: Path) -> Iterator[Path]:
                 if file.is_file and target.is_relative_to(folder):  # An object's name may have "..".
                     target.parent.mkdir(parents=True, exist_ok=True)
                     with filesystem.open_input_stream(file.path, compression=None) as source, target.open("wb") as copy:
-                        shutil.copyfileobj(source, copy, 2**23)
+                        shutil.copyfileobj(source, copy, _COPY_BYTES)
         yield folder / "export"

@@ -39,7 +39,8 @@ def import_tables(source: Path, out: str, scratch: Path) -> dict[str, dict[str, 
         for key, weights in _weights_in(source, spare):
             if (name := key.split(".")[-2]) in tables:
                 raise InputError(f"{source} has several tables named {name!r}. Save one collection's state dict.")
-            _write_table(weights, folder / (file := f"{file_name(name)}.parquet"))
+            file = f"{file_name(name)}.parquet"
+            _write_table(weights, folder / file)
             tables[name] = {"dim": weights.shape[1], "rows": len(weights), "init_from": f"{out.rstrip('/')}/{file}"}
         if not tables:
             raise InputError(
@@ -96,7 +97,8 @@ def _write_table(weights: torch.Tensor, path: Path) -> None:
     if weights.ndim != 2 or not weights.is_floating_point():
         raise InputError(f"The table {path.stem!r} is not a matrix of floats. Give the model before it is quantised.")
     dim = weights.shape[1]
-    schema, chunk = pa.schema({"id": pa.int64(), "embedding": pa.list_(pa.float32(), dim)}), _CHUNK_NUMBERS // dim + 1
+    schema = pa.schema({"id": pa.int64(), "embedding": pa.list_(pa.float32(), dim)})
+    chunk = _CHUNK_NUMBERS // dim + 1
     with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
         for start in range(0, len(weights), chunk):
             part = weights[start : start + chunk].detach().float().numpy()
@@ -135,11 +137,13 @@ def export_tables(model: Trained, out: str, prefix: str, scratch: Path) -> None:
 
 
 def _fill(weights: torch.Tensor, folder: Path, description: Description, table: Table, ids: Path | None) -> None:
-    at, schema = 0, pa.schema({"id": pa.string() if table.named else pa.int64(), "row": pa.int64()})
+    at = 0
+    schema = pa.schema({"id": pa.string() if table.named else pa.int64(), "row": pa.int64()})
     with pq.ParquetWriter(ids, schema) if ids else nullcontext() as writer:
         for number in range(len(table.file_bytes)):
             rows = read_file(folder, table, number, description.dtype)
-            places = np.arange(at, at := at + len(rows.ids)) if writer else rows.ids
+            places = np.arange(at, at + len(rows.ids)) if writer else rows.ids
+            at += len(rows.ids)
             inside = (places >= 0) & (places < len(weights))  # `rows` may have been lowered since a row was trained.
             weights.numpy()[places[inside]] = decode(rows.stored, description.dtype)[inside]
             if writer:
