@@ -42,10 +42,8 @@ def to_bags(
         values = to_ids(elements)
         if hashed:
             values = hash_into(values.copy(), rows)
-        elif rows is not None and (outside := values.view(np.uint64) >= rows).any():
-            value = elements[at := int(outside.argmax())].as_py()
-            problem = f"the id {value!r:.80} is not in 0..{rows - 1}. Raise the table's `rows`, remove that key"
-            raise BadValueError(at, f"{problem}, or set the table's `hash`")
+        elif rows is not None:
+            _check_range(values, elements, rows)
         return Bags(lengths, values, None if weight_elements is None else _to_weights(weight_elements))
 
 
@@ -57,6 +55,16 @@ def bucketise(array: pa.Array, boundaries: Sequence[float]) -> pa.Array:
         return pa.array(np.searchsorted(np.array(boundaries, np.float32), numbers, "right"), mask=np.isnan(numbers))
 
     return map_elements(array, buckets)
+
+
+def _check_range(ids: np.ndarray, elements: pa.Array, rows: int) -> None:
+    if (outside := ids.view(np.uint64) >= rows).any():
+        at = int(outside.argmax())
+        raise BadValueError(
+            at,
+            f"the id {elements[at].as_py()!r:.80} is not in 0..{rows - 1}. "
+            "Raise the table's `rows`, remove that key, or set the table's `hash`",
+        )
 
 
 def _choose(lengths: np.ndarray, present: np.ndarray, last: int | None) -> tuple[np.ndarray, np.ndarray]:

@@ -41,7 +41,8 @@ class Names:
     """A file's column names. One that differs in letter case, spaces, `_` or `-` will do if there is no exact one."""
 
     def __init__(self, path: str, names: Iterable[str]) -> None:
-        self._path, self._names, self._alike = path, list(names), dict[str, list[int]]()
+        self._path, self._names = path, list(names)
+        self._alike: dict[str, list[int]] = {}
         for at, name in enumerate(self._names):
             self._alike.setdefault(loosely(name), []).append(at)
 
@@ -56,7 +57,8 @@ class Names:
 
     def require(self, column: Column, hint: str = "") -> int | None:
         """None if the column is optional or in the path."""
-        if (at := self.find(column)) is None and not column.optional and partition(self._path, column) is None:
+        at = self.find(column)
+        if at is None and not column.optional and partition(self._path, column) is None:
             names = [*self._names, *partitions(self._path)]
             listed = ", ".join(f"{name:.80}" for name in names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
             raise InputError(
@@ -84,7 +86,8 @@ def leaves(fields: Iterable[pa.Field]) -> Iterator[tuple[tuple[str, ...], pa.Dat
     """Each column and each field of a struct, with the names that lead to it. A list of structs is a list for each."""
     for field in fields:
         yield (field.name,), field.type
-        if pa.types.is_struct(inner := field.type.value_type if is_list(field.type) else field.type):
+        inner = field.type.value_type if is_list(field.type) else field.type
+        if pa.types.is_struct(inner):
             for route, kind in leaves(inner):
                 yield (field.name, *route), pa.list_(kind) if is_list(field.type) else kind
 
@@ -97,11 +100,11 @@ def find_routes(path: str, schema: pa.Schema, columns: Sequence[Column]) -> dict
         if (at := names.require(column)) is not None:
             routes[column.field], kind = found[at]
             if column.role != "raw" and not is_readable(kind):
-                remedy = f"Name one of its fields, as in {column.name}.FIELD" if "struct<" in str(kind) else ""
-                raise InputError(
-                    f"{column.key}: column {column.name!r} of {path} has type {kind}. "
-                    f"{remedy or f'It must hold {_EXPECTED[column.role]}, one or a list'}."
-                )
+                if "struct<" in str(kind):
+                    remedy = f"Name one of its fields, as in {column.name}.FIELD"
+                else:
+                    remedy = f"It must hold {_EXPECTED[column.role]}, one or a list"
+                raise InputError(f"{column.key}: column {column.name!r} of {path} has type {kind}. {remedy}.")
     return routes
 
 

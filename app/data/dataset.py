@@ -32,18 +32,17 @@ class Dataset:
 
 def open_dataset(config: Config, train_paths: Sequence[str], fitted: Fitted) -> Dataset:
     """What an earlier checkpoint has `fitted` stays."""
-    data, root, bad = config.data, join(config.run_dir, FOLDER), BadRows(config.data.max_bad_rows)
+    data = config.data
+    root = join(config.run_dir, FOLDER)
+    bad = BadRows(data.max_bad_rows)
     files = open_files("data.train", train_paths, _decoder_of_train(config).columns, data, root)
+    copies = list(files.copies.values())
     shapes = fit_shapes(config, files.groups) if files.groups else Fitted()
-    config = replace(
-        config, fitted=replace(fitted, widths=shapes.widths | fitted.widths, signed_labels=shapes.signed_labels)
-    )
-    train, evaluation = bad.drop(files, _decoder_of_train(config)), list[RowGroup]()
-    skipped_train_rows, copies = bad.count, list(files.copies.values())
-    if data.holdout:
-        train, evaluation = hold_out(train, data.holdout, config.run.seed)
-    if data.holdout and not evaluation and config.eval.every_steps:
-        raise InputError("data.holdout leaves no row to evaluate on. Raise it, or remove eval.every_steps.")
+    fitted = replace(fitted, widths=shapes.widths | fitted.widths, signed_labels=shapes.signed_labels)
+    config = replace(config, fitted=fitted)
+
+    train, evaluation = _split(config, bad.drop(files, _decoder_of_train(config)))
+    skipped_train_rows = bad.count
     if not train:
         raise InputError(f"data.train has no rows left to train on. {bad.example or 'Lower data.holdout.'}")
     config = replace(config, fitted=fit_transforms(config, train))
@@ -51,12 +50,23 @@ def open_dataset(config: Config, train_paths: Sequence[str], fitted: Fitted) -> 
         evaluation, files = open_to_score(config, "data.eval", data.eval, "eval", root, bad)
         copies += files.copies.values()
     bad.report()
+
     pretrained = {name: find_pretrained(name, config, root) for name, table in config.tables.items() if table.init_from}
     for name, files in pretrained.items():
-        next(read_pretrained(name, config, files.groups, PIECE_ROWS))
+        next(read_pretrained(name, config, files.groups, PIECE_ROWS))  # A wrong file is refused by its first rows.
         copies += files.copies.values()
     groups = {name: files.groups for name, files in pretrained.items()}
     return Dataset(config, train, evaluation, groups, skipped_train_rows, bad.count, copies)
+
+
+def _split(config: Config, groups: list[RowGroup]) -> tuple[list[RowGroup], list[RowGroup]]:
+    """The rows to train on, and those that are held out."""
+    if not config.data.holdout:
+        return groups, []
+    train, evaluation = hold_out(groups, config.data.holdout, config.run.seed)
+    if not evaluation and config.eval.every_steps:
+        raise InputError("data.holdout leaves no row to evaluate on. Raise it, or remove eval.every_steps.")
+    return train, evaluation
 
 
 def _decoder_of_train(config: Config) -> Decoder:

@@ -50,17 +50,12 @@ class Decoder:
 
     def decode(self, records: Records) -> Batch:
         features = zip(self._config.features, self.ids, self._weights, strict=True)
-        batch, at = self._batch(_interleave([self._bags(records, *feature) for feature in features])), 0
+        batch = self._batch(_interleave([self._bags(records, *feature) for feature in features]))
         for i, column in enumerate(self.labels):
-            threshold, negative = self._data.threshold_of(column.name), -(column.name in self._fitted.signed_labels)
+            negative = -1 if column.name in self._fitted.signed_labels else 0
             with records.blaming(column):
-                batch.labels[:, i] = to_labels(records[column], threshold, negative)
-        for column in self.dense:
-            numbers = self.numbers(records, column)
-            if moments := self._fitted.moments.get(column.name):
-                numbers = (numbers - np.array(moments["mean"])) / np.array(moments["deviation"])
-            batch.dense[:, at : (at := at + numbers.shape[1])] = numbers
-        np.nan_to_num(batch.dense, copy=False)
+                batch.labels[:, i] = to_labels(records[column], self._data.threshold_of(column.name), negative)
+        self._fill_dense(records, batch.dense)
         for column in filter(records.__contains__, self._sample_weight):
             with records.blaming(column):
                 batch.weights[:] = to_sample_weights(records[column])
@@ -71,6 +66,16 @@ class Decoder:
                     raise BadValueError(int(several.argmax()), "it has several ids. Give a sample one group")
             batch.groups[groups.lengths == 1, 0] = groups.values
         return batch
+
+    def _fill_dense(self, records: Records, dense: np.ndarray) -> None:
+        at = 0
+        for column in self.dense:
+            numbers = self.numbers(records, column)
+            if moments := self._fitted.moments.get(column.name):
+                numbers = (numbers - np.array(moments["mean"])) / np.array(moments["deviation"])
+            dense[:, at : at + numbers.shape[1]] = numbers
+            at += numbers.shape[1]
+        np.nan_to_num(dense, copy=False)
 
     def lists(self, records: Records, column: Column) -> pa.Array:
         with records.blaming(column):

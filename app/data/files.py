@@ -46,12 +46,15 @@ def open_files(key: str, paths: Sequence[str], columns: Sequence[Column], data: 
         footer = _Layout(path, columns).footer
         return [footer.row_group(number).num_rows for number in range(footer.num_row_groups)], None
 
-    files, pool = Files([], {}), ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS), "convert")
+    files = Files([], {})
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS), "convert")
+    each = pool.map if len(paths) > 1 else map
     try:
-        for path, (sizes, copy) in zip(paths, (pool.map if paths[1:] else map)(groups_of, paths), strict=True):
+        for path, (sizes, copy) in zip(paths, each(groups_of, paths), strict=True):
             firsts = np.cumsum([0, *sizes]).tolist()
             files.groups.extend(RowGroup(path, i, firsts[i], rows, copy=copy) for i, rows in enumerate(sizes) if rows)
-            files.copies.update({path: copy} if copy else {})
+            if copy:
+                files.copies[path] = copy
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     if not files.groups and not any(copy.bad_rows for copy in files.copies.values()):
@@ -104,7 +107,9 @@ class GroupReader:
                 parquet = open_parquet(file, stored, layout.footer)
                 for batch in parquet.iter_batches(rows, numbers, layout.names, use_threads=False):
                     records = self._records(group, layout, batch, at)
-                    if len(records := records.filter(group.reads(at, at := at + batch.num_rows))):
+                    records = records.filter(group.reads(at, at + batch.num_rows))
+                    at += batch.num_rows
+                    if len(records):
                         yield records
         if at != group.stored_rows:
             raise InputError(f"{stored} changed after the run began. Leave data files as they are.")

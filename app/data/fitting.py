@@ -20,27 +20,33 @@ from app.data.records import BadRowError, Records
 from app.errors import InputError
 
 T = TypeVar("T")
-SAMPLE_ROWS, _SHAPE_ROWS, _STRETCHES = 2**20, 2**16, 16
+SAMPLE_ROWS, _SHAPE_ROWS = 2**20, 2**16
+_STRETCHES = 16
 
 
 def sample(groups: Sequence[RowGroup], columns: Sequence[Column], most: int) -> Iterator[Records]:
     """Evenly spaced stretches of the rows, whatever files and row groups they lie in."""
-    total, reader, first = sum(group.rows for group in groups), GroupReader(columns), 0
+    total = sum(group.rows for group in groups)
     starts = np.arange(_STRETCHES) * total // _STRETCHES
     stops = np.minimum(starts + most // _STRETCHES, [*starts[1:], total])
+    reader, first = GroupReader(columns), 0
     for group in groups:
         at, first = first, first + group.rows
         end = min(stops[starts < first].max(), first)
         pieces = reader.pieces(group)
         while at < end:
-            numbers = np.arange(at, at := at + len(records := next(pieces)))
+            records = next(pieces)
+            numbers = np.arange(at, at + len(records))
+            at += len(records)
             if (chosen := numbers < stops[np.searchsorted(starts, numbers, "right") - 1]).any():
                 yield records.filter(chosen)
 
 
 def fit_shapes(config: Config, groups: Sequence[RowGroup]) -> Fitted:
     """What decides whether a row is bad. So it goes by the majority, and passes over bad values."""
-    decoder, lengths, signs = Decoder(config), dict[str, Counter[int]](), Counter[str]()
+    decoder = Decoder(config)
+    lengths: dict[str, Counter[int]] = {}
+    signs: Counter[str] = Counter()
     labels = [column for column in decoder.labels if config.data.threshold_of(column.name) is None]
     for records in sample(groups, [*labels, *decoder.dense], _SHAPE_ROWS):
         for column in decoder.dense:
@@ -50,8 +56,9 @@ def fit_shapes(config: Config, groups: Sequence[RowGroup]) -> Fitted:
             for numbers in _despite_bad_rows(records, column, lambda *cell: _elements(decoder, *cell)):
                 signs[column.name] += int((numbers == -1).sum() - (numbers == 0).sum())
     widths = {name: max(counts, key=lambda width: counts[width] * bool(width)) for name, counts in lengths.items()}
-    for name in (name for name, width in widths.items() if width > MAX_VECTOR):
-        raise InputError(f"data.dense: {name!r} has {widths[name]:,} numbers a row. The most is {MAX_VECTOR:,}.")
+    for name, width in widths.items():
+        if width > MAX_VECTOR:
+            raise InputError(f"data.dense: {name!r} has {width:,} numbers a row. The most is {MAX_VECTOR:,}.")
     vectors = {name: width for name, width in widths.items() if width > 1}
     return Fitted(widths=vectors, signed_labels=[name for name, balance in signs.items() if balance > 0])
 
@@ -106,10 +113,12 @@ def fit_transforms(config: Config, groups: Sequence[RowGroup]) -> Fitted:
 def _quantiles(numbers: np.ndarray, buckets: Any) -> list[float]:
     """Each boundary is a value of the data. Ties leave fewer buckets."""
     ordered = np.sort(numbers)
-    chosen = ordered[np.arange(1, buckets) * len(ordered) // buckets] if len(ordered) else ordered
-    after_least = ordered[np.searchsorted(ordered, ordered[:1], "right")[0] :][:1] if len(ordered) else ordered
+    if not len(ordered) or ordered[0] == ordered[-1]:
+        return []
+    chosen = ordered[np.arange(1, buckets) * len(ordered) // buckets]
     # Where the least value fills several buckets, the next one begins the second.
-    return np.unique(np.maximum(chosen, after_least) if len(after_least) else after_least).tolist()
+    after_least = ordered[np.searchsorted(ordered, ordered[0], "right")]
+    return np.unique(np.maximum(chosen, after_least)).tolist()
 
 
 class _Moments:

@@ -32,9 +32,10 @@ def spelled(array: pa.Array) -> pa.Array:
         return pc.replace_substring_regex(text, r"( 00:00:00)?(\.0+)?$", "", max_replacements=1)
     if is_time(array.type):
         return array.cast(pa.string())
-    for at, value in enumerate(values := array.to_pylist()):
+    values = array.to_pylist()
+    for at, value in enumerate(values):
         if value != int(value):
-            raise BadValueError(at, f"{value} is not an exact whole number. Store ids as integers or strings")
+            raise _not_whole(at, value)
     return pa.array([str(int(value)) for value in values], pa.string())
 
 
@@ -49,9 +50,13 @@ def hash_into(ids: np.ndarray, rows: int) -> np.ndarray:
 def _whole_numbers(numbers: np.ndarray) -> np.ndarray:
     wrong = ~(np.abs(numbers) <= 2**53) | (numbers != np.floor(numbers))
     if wrong.any():
-        at = wrong.argmax()
-        raise BadValueError(at, f"{numbers[at]} is not an exact whole number. Store ids as integers or strings")
+        at = int(wrong.argmax())
+        raise _not_whole(at, numbers[at])
     return numbers.astype(np.int64)
+
+
+def _not_whole(at: int, value: object) -> BadValueError:
+    return BadValueError(at, f"{value} is not an exact whole number. Store ids as integers or strings")
 
 
 @kernel

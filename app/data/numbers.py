@@ -35,10 +35,17 @@ def as_numbers(array: pa.Array) -> pa.Array:
     with suppress(pa.ArrowInvalid):
         numbers = text.cast(pa.float64())
         return pc.if_else(pc.is_nan(numbers), None, numbers)
-    coded, parsed = text.dictionary_encode(), list[float | None]()
+    return _parse_each(text)
+
+
+def _parse_each(text: pa.Array) -> pa.Array:
+    """For words and dates, which Arrow does not cast. Each distinct value is parsed once."""
+    coded = text.dictionary_encode()
+    parsed: list[float | None] = []
     for value in coded.dictionary.to_pylist():
+        word = value.decode(errors="replace").strip()
         try:
-            parsed.append(_parse(word := value.decode(errors="replace").strip()))
+            parsed.append(_parse(word))
         except ValueError:
             hint = ", or set data.decimal if the comma is a decimal mark" if "," in word else ""
             at = pc.index(coded.indices, len(parsed)).as_py()
@@ -63,7 +70,8 @@ def to_floats(array: pa.Array, nullable: bool = False) -> np.ndarray:
     if nullable and numbers.null_count:
         wrong &= ~nulls_of(numbers)
     if wrong.any():
-        value = numbers[at := int(wrong.argmax())].as_py()
+        at = int(wrong.argmax())
+        value = numbers[at].as_py()
         shown = "null" if value is None else value
         raise BadValueError(at, f"{shown} is not a finite float32 number. Replace it or drop the row")
     return floats
@@ -102,8 +110,9 @@ def to_labels(array: pa.Array, threshold: float | None = None, negative: int = 0
 def to_sample_weights(array: pa.Array) -> np.ndarray:
     weights = to_vectors(array, 1)
     if (wrong := ~(weights[:, 0] >= 0)).any():
-        shown = "null" if np.isnan(value := weights[wrong.argmax(), 0]) else f"{value:g}"
-        raise BadValueError(int(wrong.argmax()), f"the sample's weight is {shown}. Make it 0 or more")
+        at = int(wrong.argmax())
+        shown = "null" if np.isnan(weights[at, 0]) else f"{weights[at, 0]:g}"
+        raise BadValueError(at, f"the sample's weight is {shown}. Make it 0 or more")
     return weights
 
 

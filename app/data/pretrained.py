@@ -34,7 +34,8 @@ def read_pretrained(
     name: str, config: Config, groups: Sequence[RowGroup], chunk_rows: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Chunks of ids [rows] and their weights [rows, dim]."""
-    (id_column, embedding), table = _columns(name), config.tables[name]
+    id_column, embedding = _columns(name)
+    table = config.tables[name]
     reader = GroupReader([id_column, embedding])
     for records in (records for group in groups for records in reader.pieces(group, chunk_rows)):
         with records.blaming(id_column):

@@ -46,7 +46,8 @@ class _OpenGroup:
     """Hands out a row group's rows in the amounts that windows ask for."""
 
     def __init__(self, reader: GroupReader, group: RowGroup, start: int) -> None:
-        self._pieces, self._left = reader.pieces(group), Records(group.path, np.empty(0, np.int64), {})
+        self._pieces = reader.pieces(group)
+        self._left = Records(group.path, np.empty(0, np.int64), {})
         for _ in self.take(start):
             pass
 
@@ -70,7 +71,8 @@ class Reader:
         first: int = 0,
     ) -> None:
         """The steps are numbered from after `first`, and those up to `done` are left out."""
-        self._first, self._done, self._trainers = first, done - first, channel.size - config.cluster.shard_actors
+        self._first, self._done = first, done - first
+        self._trainers = channel.size - config.cluster.shard_actors
         self._config, self._groups, self._channel = config, groups, channel
         self._decoder = Decoder(config, "train" if training else "eval")
         self._files = GroupReader(self._decoder.columns)
@@ -90,8 +92,9 @@ class Reader:
         with closing(Background(itertools.starmap(self._decode, self._windows()), ahead=1, name="decode")) as decoded:
             window, at = _Decoded(self._decoder.empty(), np.empty(0, np.int64)), 0
             for step in range(self._done + 1, self.steps + 1):
-                size, filled = self._samples_in(step) - self._samples_in(step - 1), 0
+                size = self._samples_in(step) - self._samples_in(step - 1)
                 parts, positions = [], []
+                filled = 0
                 while filled < size:
                     if at == len(window.rows):
                         window, at = next(decoded), 0
@@ -99,19 +102,20 @@ class Reader:
                     held = np.flatnonzero(rows >= 0)
                     parts.append(window.batch.take(rows[held]))
                     positions.append(filled + held)
-                    at, filled = at + len(rows), filled + len(rows)
+                    at += len(rows)
+                    filled += len(rows)
                 cut = Cut.of(size, self._config.micro_batches, self._trainers, self._config.cluster.shard_actors)
                 batch = self._deal(Batch.concat(parts), np.concatenate(positions), cut)
-                yield Share(
-                    self._first + step, cut, batch, self._total_weight(batch) if batch.weights.shape[1] else size
-                )
+                weight = self._total_weight(batch) if batch.weights.shape[1] else size
+                yield Share(self._first + step, cut, batch, weight)
 
     def _total_weight(self, batch: Batch) -> float:
         return self._channel.sum(torch.tensor([batch.weights.sum(dtype=np.float64)])).item()
 
     def _windows(self) -> Iterator[tuple[Window, int]]:
         """The windows that the remaining steps reach, each with how many of its samples are trained already."""
-        data, start, stop = self._config.data, self._samples_in(self._done), self._samples_in(self.steps)
+        data = self._config.data
+        start, stop = self._samples_in(self._done), self._samples_in(self.steps)
         first_epoch = self._done // self._epoch_steps
         at = first_epoch * self._epoch_samples
         for epoch in itertools.count(first_epoch):

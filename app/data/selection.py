@@ -47,25 +47,30 @@ class BadRows:
                 decoder.decode(records.slice(start, stop))
             except BadRowError as error:
                 self._add(str(error), 1)
-                yield (at := start + error.index)
+                at = start + error.index
+                yield at
                 unchecked += [(first, last) for first, last in ((at + 1, stop), (start, at)) if first < last]
 
     def _add(self, fault: str, rows: int) -> None:
-        self.count, self.example = self.count + rows, self.example or fault
+        self.count += rows
+        self.example = self.example or fault
         if self.count > self._most:
             raise too_many_bad_rows(fault, self.count, self._most)
 
 
 def hold_out(groups: Sequence[RowGroup], fraction: float, seed: int) -> tuple[list[RowGroup], list[RowGroup]]:
     """The rows to train on, and those to evaluate."""
-    train, evaluation, first = list[RowGroup](), list[RowGroup](), 0
+    train, evaluation = [], []
+    first = 0
     for group in groups:
-        side, stored = Holdout(derive_seed(seed, "holdout"), fraction, first, held=True), group.stored_rows
-        held = replace(group, holdout=side)
-        starts = range(0, stored, _COUNTED_ROWS)
-        rows = sum(int(held.reads(start, min(start + _COUNTED_ROWS, stored)).sum()) for start in starts)
-        evaluation.append(replace(held, rows=rows, left_out=stored - rows))
-        rest = group.rows - rows
-        train.append(replace(group, holdout=replace(side, held=False), rows=rest, left_out=stored - rest))
+        held = Holdout(derive_seed(seed, "holdout"), fraction, first, held=True)
+        starts = range(0, group.rows, _COUNTED_ROWS)
+        count = sum(int(held.reads(start, min(_COUNTED_ROWS, group.rows - start)).sum()) for start in starts)
+        evaluation.append(_side_of(group, held, count))
+        train.append(_side_of(group, replace(held, held=False), group.rows - count))
         first += group.rows
     return [group for group in train if group.rows], [group for group in evaluation if group.rows]
+
+
+def _side_of(group: RowGroup, side: Holdout, rows: int) -> RowGroup:
+    return replace(group, holdout=side, rows=rows, left_out=group.stored_rows - rows)

@@ -16,6 +16,7 @@ from app.jit import kernel
 _OPEN, _CLOSE, _COMMA, _SPACE, _BACKSLASH, _DOUBLE, _SINGLE, _POINT, _MINUS, _ZERO = b"[], \\\"'.-0"
 _PLAIN, _NULL, _ESCAPED, _ELLIPSIS = range(4)
 _IN_NUMBER = np.isin(np.arange(256), list(b"0123456789.+-eE"))
+# Words of up to 8 bytes, as the integers that `_items` packs them into.
 _NULLS, _INFINITIES, _DOTS = (
     tuple(int.from_bytes(word) for word in words.split())
     for words in (b"None null NULL nan NaN NA <NA>", b"inf -inf Infinity", b"...")
@@ -30,11 +31,14 @@ def split_lists(array: pa.Array, separator: str | None) -> pa.Array:
     if not separator and not pc.any(pc.starts_with(array, "[")).as_py():
         return array
     data, offsets = bytes_and_offsets(array)
-    lengths, spans = np.zeros(len(array), np.int64), np.empty((len(data) + len(array), 3), np.int64)
+    lengths = np.zeros(len(array), np.int64)
+    spans = np.empty((len(data) + len(array), 3), np.int64)
     marks = np.frombuffer(bytearray((separator or "").encode()), np.uint8)
-    starts, stops, kinds = spans[: _split(data, offsets, nulls_of(array), marks, lengths, spans)].T.copy()
+    count = _split(data, offsets, nulls_of(array), marks, lengths, spans)
+    starts, stops, kinds = spans[:count].T.copy()
     places = offsets_of(stops - starts)
-    copy_runs(data, starts, stops - starts, text := np.empty(places[-1], np.uint8), places)
+    text = np.empty(places[-1], np.uint8)
+    copy_runs(data, starts, stops - starts, text, places)
     valid = pa.array(kinds != _NULL).buffers()[1]
     binary = array.type in (pa.binary(), pa.large_binary())
     kind = pa.large_binary() if binary else pa.large_string()
@@ -76,7 +80,8 @@ def _split(
             inset = bracketed and separator[0] == _COMMA  # As Spark prints a list of words.
             after = _parts(data, start + inset, stop - inset, separator, spans, count)
         elif after < 0:
-            spans[count, 0], spans[count, 1], spans[count, 2], after = start, stop, _PLAIN, count + 1
+            spans[count, 0], spans[count, 1], spans[count, 2] = start, stop, _PLAIN
+            after = count + 1
         lengths[row], count = after - count, after
     return count
 
@@ -126,11 +131,15 @@ def _items(data: np.ndarray, at: int, stop: int, spans: np.ndarray, count: int) 
             while at < stop and data[at] > _SPACE and data[at] != _COMMA:
                 word, numeric = word << 8 | data[at], numeric and _IN_NUMBER[data[at]]
                 digits += _ZERO <= data[at] <= _ZERO + 9
-                point = at if data[at] == _POINT else point if data[at] == _ZERO else -1
+                if data[at] != _ZERO:  # `point` is where a point is, if only zeros follow it.
+                    point = at if data[at] == _POINT else -1
                 at += 1
             end = point if point > start + (data[start] == _MINUS) else at  # 42.0 is 42.
             if not (numeric and digits):
-                kind = _NULL if word in _NULLS else _ELLIPSIS if word in _DOTS else _PLAIN
+                if word in _NULLS:
+                    kind = _NULL
+                elif word in _DOTS:
+                    kind = _ELLIPSIS
                 if at - start > 8 or (kind == _PLAIN and word not in _INFINITIES):
                     return -1
         spans[count, 0], spans[count, 1], spans[count, 2] = start, end, kind

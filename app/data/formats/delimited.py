@@ -67,13 +67,18 @@ class Delimited(Source):
         best = max(splits, key=fit)
         if not given or fit(best)[0] >= min(len(wanted), 2):
             return best if fit(best)[0] else max((x for x in splits if x.lines == splits[0].lines), key=fit)
+        return self._without_header(splits, expected, len(best.names))
+
+    def _without_header(self, splits: list[Header], expected: Sequence[str], cells: int) -> Header:
+        """The names are those of `data.columns`."""
+        given = self._data.columns
         unlabelled = [name for name in given if name in expected or name not in self._data.labels]  # For scoring.
         fitting = (
             Header(x.delimiter, names, 0) for names in (given, unlabelled) for x in splits if len(x.names) == len(names)
         )
         if not (header := next(fitting, None)):
             raise InputError(
-                f"data.columns has {len(given)} names, but the lines of {self.path} have {len(best.names)} cells. "
+                f"data.columns has {len(given)} names, but the lines of {self.path} have {cells} cells. "
                 "Name every column, or set data.delimiter."
             )
         return header
@@ -87,7 +92,8 @@ class Delimited(Source):
     def read(self, columns: Sequence[Column]) -> Iterator[Records]:
         if not (header := self.header):
             return
-        names, hint = Names(self.path, header.names), "" if self._data.columns else _NO_HEADER
+        names = Names(self.path, header.names)
+        hint = "" if self._data.columns else _NO_HEADER
         found = {column.field: (column, at) for column in columns if (at := names.require(column, hint)) is not None}
         decimal = self._data.decimal or (None if header.delimiter == ";" else ".")
         self._cells = [Cells(column, decimal, self._data.list_separator) for column, _ in found.values()]
@@ -109,15 +115,29 @@ class Delimited(Source):
         opening = rf'(?<![^{re.escape(header.delimiter)}\n])"'
         quoted = re.compile(rf'{opening}(?:[^"]++|"")*+(?P<closed>")?')
         searched = 0
-        while text.count('"') % 2 and (open_ := next((x for x in quoted.finditer(text, searched) if not x[1]), None)):
-            searched, lines, size = open_.start(), [""], len(open_[0])
-            while '"' not in lines[-1]:
-                lines.append(read_line(stream, self.path))
-                if not lines[-1] or (size := size + len(lines[-1])) > MAX_ROW_CHARACTERS:
-                    problem = "a quote opens near here and never closes. Close it, or get the file again if it was cut"
-                    raise InputError(describe_fault(self.path, first + text.count("\n", 0, searched), None, problem))
-            text += "".join(lines)
+        while text.count('"') % 2:
+            unclosed = next((match for match in quoted.finditer(text, searched) if not match["closed"]), None)
+            if not unclosed:
+                break
+            searched = unclosed.start()
+            rest = self._through_next_quote(stream, MAX_ROW_CHARACTERS - len(unclosed[0]))
+            if rest is None:
+                problem = "a quote opens near here and never closes. Close it, or get the file again if it was cut"
+                raise InputError(describe_fault(self.path, first + text.count("\n", 0, searched), None, problem))
+            text += rest
         return text
+
+    def _through_next_quote(self, stream: TextIO, room: int) -> str | None:
+        """Whole lines. None if the file ends first, or if they have more than `room` characters."""
+        lines = []
+        while line := read_line(stream, self.path):
+            lines.append(line)
+            room -= len(line)
+            if room < 0:
+                break
+            if '"' in line:
+                return "".join(lines)
+        return None
 
     def _parse(self, text: str, header: Header, first: int) -> tuple[pa.Table, np.ndarray, int]:
         """The cells, each row's number, and the next chunk's first. A row of empty cells is no row."""
@@ -136,10 +156,12 @@ class Delimited(Source):
         )
         parsed, counted = np.ones((2, len(table) + len(invalid)), bool)
         for row in invalid:
-            parsed[row.number - 1], counted[row.number - 1] = False, bool(row.text.strip(f" \t\x1a{header.delimiter}"))
+            parsed[row.number - 1] = False
+            counted[row.number - 1] = bool(row.text.strip(f" \t\x1a{header.delimiter}"))
         filled = np.zeros(len(table), bool)
         for column in table.columns:
-            if (filled := filled | (pc.binary_length(column).to_numpy() > 0)).all():
+            filled |= pc.binary_length(column).to_numpy() > 0
+            if filled.all():
                 break
         counted[parsed] = filled
         numbers = first + np.cumsum(counted) - 1

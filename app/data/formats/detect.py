@@ -28,8 +28,8 @@ def open_source(path: str, data: DataConfig, expected: Sequence[str]) -> Source:
         magic = file.read(64)
     by_content = [kind for pattern, _, kind in _TYPED if re.match(pattern, magic)]
     by_name = [kind for _, endings, kind in _TYPED if last_part(path).lower().endswith(endings)]
-    for kind in by_content + by_name:
-        return kind(path, data)
+    if kinds := by_content + by_name:
+        return kinds[0](path, data)
     if magic.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is a zip archive or a workbook. Unpack it, or save it as CSV.")
     with reading(path, "text"), open_text(path) as stream:

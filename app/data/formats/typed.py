@@ -42,16 +42,21 @@ class TypedSource(Source):
 
     def read(self, columns: Sequence[Column]) -> Iterator[Records]:
         with reading(self.path, self.kind):
-            routes, at = find_routes(self.path, schema := self.schema(), columns), 0
-            for whole in self._batches(list(dict.fromkeys(route[0] for route in routes.values())) or schema.names[:1]):
+            schema = self.schema()
+            routes = find_routes(self.path, schema, columns)
+            names = list(dict.fromkeys(route[0] for route in routes.values())) or schema.names[:1]
+            at = 0
+            for whole in self._batches(names):
                 for batch in (whole.slice(start, _ROWS) for start in range(0, whole.num_rows, _ROWS)):
                     arrays = {field: _storable(follow(batch, route)) for field, route in routes.items()}
-                    yield Records(self.path, np.arange(at, at := at + batch.num_rows), arrays)
+                    yield Records(self.path, np.arange(at, at + batch.num_rows), arrays)
+                    at += batch.num_rows
 
 
 def _storable(array: pa.Array) -> pa.Array:
     """In a type that Parquet takes, nulls and all."""
-    return map_elements(array, plain) if is_list((array := plain(array)).type) else array
+    array = plain(array)
+    return map_elements(array, plain) if is_list(array.type) else array
 
 
 class Parquet(TypedSource):
