@@ -29,13 +29,15 @@ class Proposal:
 
 def propose(sample: Sample, train: Sequence[str], evaluation: Sequence[str], threshold: float | None) -> Proposal:
     data: dict[str, Any] = {"train": _one_or_all(train)}
-    data |= (
-        {"eval": _one_or_all(evaluation)} if evaluation else {"holdout": 0.1 if sample.rows_at_least < 10**6 else 0.01}
-    )
+    if evaluation:
+        data["eval"] = _one_or_all(evaluation)
+    else:
+        data["holdout"] = 0.1 if sample.rows_at_least < 10**6 else 0.01
     proposal = Proposal({"data": data, "tables": {}}, left_out=dict(sample.unreadable))
     proposal.notes["data", "holdout"] = "a seeded share to evaluate on; for later data, set eval in its place"
     if sample.data.columns:
-        data["columns"], proposal.notes["data", "columns"] = sample.data.columns, "the files have no header"
+        data["columns"] = sample.data.columns
+        proposal.notes["data", "columns"] = "the files have no header"
     columns = _read(sample, proposal)
     data["label"] = _one_or_all(sample.data.labels)
     if unusable := [name for name in sample.data.labels if name not in columns]:
@@ -62,7 +64,8 @@ def _one_or_all(items: Sequence[str]) -> str | list[str]:
 
 def _read(sample: Sample, proposal: Proposal) -> dict[str, Values]:
     """Settles the decimal mark and the list separator, which hold for all columns."""
-    columns, data = {name: Values(name, pieces) for name, pieces in sample.columns.items()}, proposal.tree["data"]
+    data = proposal.tree["data"]
+    columns = {name: Values(name, pieces) for name, pieces in sample.columns.items()}
     commas = {name: has_decimal_commas(values) if sample.delimiter else False for name, values in columns.items()}
     comma = sample.delimiter == ";" or any(commas.values())
     if comma and sample.delimiter != ";":
@@ -73,7 +76,8 @@ def _read(sample: Sample, proposal: Proposal) -> dict[str, Values]:
     marks = {name: separator_in(values) for name, values in columns.items() if commas[name] is False}
     if separator := max(filter(None, marks.values()), key=list(marks.values()).count, default=None):
         listed = ", ".join(repr(name) for name, mark in marks.items() if mark == separator)
-        data["list_separator"], proposal.notes["data", "list_separator"] = separator, f"found in {listed:.200}"
+        data["list_separator"] = separator
+        proposal.notes["data", "list_separator"] = f"found in {listed:.200}"
     if not (separator or comma):
         return columns
     return {
@@ -94,9 +98,8 @@ def _label(values: Values, threshold: float | None, proposal: Proposal) -> np.nd
     if threshold is None and not (set(distinct) <= {0, 1} or set(distinct) <= {-1, 1}):
         if len(distinct) == 1 or set(distinct) == {-1, 0, 1}:
             raise InputError(f"--label: {name!r} holds {distinct.tolist()}. Say which are positive with --threshold.")
-        threshold = float(
-            min(distinct[1:][:: len(distinct) // 200 + 1], key=lambda x: abs(np.mean(numbers >= x) - 0.5))
-        )
+        candidates = distinct[1:][:: len(distinct) // 200 + 1]
+        threshold = float(min(candidates, key=lambda x: abs(np.mean(numbers >= x) - 0.5)))
         proposal.notes["data", "label_threshold"] = "a guess that halves the samples: check it"
     if threshold is not None:
         data.setdefault("label_threshold", {})[name] = threshold
@@ -108,32 +111,35 @@ def _label(values: Values, threshold: float | None, proposal: Proposal) -> np.nd
 
 def _pair_weights(columns: dict[str, Values]) -> dict[str, str]:
     """Takes out the lists of amounts that run beside a list of ids. Returns their names, by the ids'."""
-    lists, pairs = [values for values in columns.values() if values.is_list], dict[str, str]()
-    for amounts in filter(is_amount, lists):
-        complete = len(amounts.numbers) == amounts.lengths.sum() and amounts.numbers.min() >= 0
-        if complete and (len(np.unique(amounts.lengths[amounts.lengths > 0])) > 1 or amounts.words & WEIGHT_WORDS):
-            beside = (x for x in lists if not is_amount(x) and np.array_equal(x.lengths, amounts.lengths))
-            if ids := max(
-                (x for x in beside if x.name not in pairs), key=lambda x: len(x.words & amounts.words), default=None
-            ):
-                pairs[ids.name] = columns.pop(amounts.name).name
+    lists = [values for values in columns.values() if values.is_list]
+    pairs: dict[str, str] = {}
+    for amounts in filter(_may_be_weights, lists):
+        free = (values for values in lists if not is_amount(values) and values.name not in pairs)
+        if beside := [values for values in free if np.array_equal(values.lengths, amounts.lengths)]:
+            ids = max(beside, key=lambda values: len(values.words & amounts.words))
+            pairs[ids.name] = columns.pop(amounts.name).name
     return pairs
+
+
+def _may_be_weights(values: Values) -> bool:
+    """Lists of one length are vectors, unless their name says otherwise."""
+    if not is_amount(values) or len(values.numbers) != values.lengths.sum() or values.numbers.min() < 0:
+        return False
+    return len(values.widths) > 1 or bool(values.words & WEIGHT_WORDS)
 
 
 def _add_dense(amounts: list[Values], proposal: Proposal) -> None:
     data = proposal.tree["data"]
     for values in amounts:
-        widths = np.unique(values.lengths[values.lengths > 0])
-        if len(widths) > 1 or widths[0] > MAX_VECTOR:
+        if len(values.widths) > 1 or values.widths[0] > MAX_VECTOR:
             proposal.left_out[values.name] = "its lists of numbers are neither vectors of one length nor weights"
             continue
         data.setdefault("dense", []).append(values.name)
         if transforms := transforms_for(values):
             data.setdefault("transforms", {})[values.name] = _one_or_all(transforms)
-            tail = "log1p" in transforms
-            proposal.notes["data", "transforms", values.name] = (
-                f"from {values.numbers.min():.4g} to {values.numbers.max():.4g}" + ", with a long tail" * tail
-            )
+            span = f"from {values.numbers.min():.4g} to {values.numbers.max():.4g}"
+            tail = ", with a long tail" if "log1p" in transforms else ""
+            proposal.notes["data", "transforms", values.name] = span + tail
 
 
 def _same_things(values: Values, others: list[Values]) -> Values | None:
@@ -147,7 +153,10 @@ def _same_things(values: Values, others: list[Values]) -> Values | None:
         plausible = named or (values.is_list and not other.words & _OWNER_WORDS)
         if not plausible or min(len(values.counts), len(other.counts)) < 20:
             return 0
-        return overlap + named if (overlap := values.overlap(other)) > 0.5 - 0.2 * named else 0
+        overlap = values.overlap(other)
+        if named:
+            return 1 + overlap if overlap > 0.3 else 0
+        return overlap if overlap > 0.5 else 0
 
     score, best = max(((likeness(other), i) for i, other in enumerate(others)), default=(0, 0))
     return others[best] if score else None
@@ -162,20 +171,26 @@ def _add_tables(ids: list[Values], weights: dict[str, str], proposal: Proposal) 
         else:
             shared.setdefault(owner or values, []).append(values)
     for first in filter(shared.__contains__, ids):
-        members = shared[first]
-        distinct = len(set().union(*(values.counts for values in members)))
-        table: dict[str, Any] = {"dim": next(dim for most, dim in _WIDTHS if distinct <= most)}
-        table["features"] = [values.name for values in members]
-        if own := {name: weights[name] for name in table["features"] if name in weights}:
-            table["weights"] = own
-        if any(values.is_list for values in members):
-            table["pooling"] = "mean"
-        if max(values.lengths.max() for values in members) > _LONGEST:
-            table["last"] = _LONGEST
-        proposal.tree["tables"][first.name] = table
-        note = f"{distinct:,} distinct in the sample" + "; these columns hold the same ids" * (len(members) > 1)
-        guessed = len(first.numbers) and not first.words & ID_WORDS
-        proposal.notes["tables", first.name] = note + "; taken for ids, not amounts" * bool(guessed)
+        proposal.tree["tables"][first.name], proposal.notes["tables", first.name] = _table(shared[first], weights)
+
+
+def _table(members: list[Values], weights: dict[str, str]) -> tuple[dict[str, Any], str]:
+    """Its settings, and the reason for them."""
+    distinct = len(set().union(*(values.counts for values in members)))
+    table: dict[str, Any] = {"dim": next(dim for most, dim in _WIDTHS if distinct <= most)}
+    table["features"] = [values.name for values in members]
+    if own := {name: weights[name] for name in table["features"] if name in weights}:
+        table["weights"] = own
+    if any(values.is_list for values in members):
+        table["pooling"] = "mean"
+    if max(values.lengths.max() for values in members) > _LONGEST:
+        table["last"] = _LONGEST
+    note = f"{distinct:,} distinct in the sample"
+    if len(members) > 1:
+        note += "; these columns hold the same ids"
+    if len(members[0].numbers) and not members[0].words & ID_WORDS:
+        note += "; taken for ids, not amounts"
+    return table, note
 
 
 def _add_buckets(columns: dict[str, Values], proposal: Proposal) -> None:

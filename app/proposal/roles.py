@@ -58,7 +58,10 @@ def _gives_away(values: Values, label: np.ndarray) -> bool:
     allowed = min(positives, len(label) - positives) / 100
     if allowed < 0.05:
         return False
-    for codes in (values.codes > 0, *([values.codes] if len(values.counts) <= min(_FEW, len(label) / 10) else [])):
+    groupings: list[np.ndarray] = [values.codes > 0]  # Whether there is a value at all.
+    if len(values.counts) <= min(_FEW, len(label) / 10):
+        groupings.append(values.codes)
+    for codes in groupings:
         ones, total = np.bincount(codes, label), np.bincount(codes)
         if np.minimum(ones, total - ones).sum() <= allowed:
             return True

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,7 +19,9 @@ from app.data.ids import spelled
 from app.data.records import Records
 from app.errors import InputError
 
-_FILES, _SCANNED_BYTES, _KEPT_BYTES, _KEPT_ROWS = 16, 2**29, 2**26, 2**17
+_FILES = 16
+_SCANNED_BYTES = 2**29
+_KEPT_BYTES, _KEPT_ROWS = 2**26, 2**17
 _CRITEO = [*(f"I{k}" for k in range(1, 14)), *(f"C{k}" for k in range(1, 27))]
 
 
@@ -37,35 +39,49 @@ class Sample:
 
 def take_sample(data: DataConfig, paths: Sequence[str]) -> Sample:
     chosen = [paths[i] for i in np.unique(np.linspace(0, len(paths) - 1, _FILES).astype(int))]
-    first = next((x for path in chosen if (x := open_source(path, data, data.labels)).names()), None)
+    sources = (open_source(path, data, data.labels) for path in chosen)
+    first = next((source for source in sources if source.names()), None)
     if first is None:
         raise InputError(f"{paths[0]} has no rows. Give files with data.")
     if isinstance(first, Delimited) and not data.columns and (given := _names_for_headerless(first, data.labels[0])):
-        first = open_source(first.path, data := replace(data, columns=given), data.labels)
+        data = replace(data, columns=given)
+        first = open_source(first.path, data, data.labels)
     names = [*first.names(), *(key for key in partitions(first.path) if key not in first.names())]
-    known, hint = Names(first.path, names), " If it has no header, give --columns." * isinstance(first, Delimited)
-    places = [known.require(Column(label, "--label", "raw"), hint) for label in data.labels]
-    data = replace(data, label=[names[at] for at in places if at is not None])
+    data = replace(data, label=_as_spelled(data.labels, first, names))
     unreadable = {name: "several columns have this name" for name, count in Counter(names).items() if count > 1}
     unreadable |= {name: "it has no name, like the row numbers that pandas writes" for name in names if not name}
     wanted = [Column(name, "DATA", "raw", optional=True) for name in names if name not in unreadable]
-    columns, scanned = {column.name: list[pa.Array]() for column in wanted}, list[int]()
+    columns: dict[str, list[pa.Array]] = {column.name: [] for column in wanted}
+    scanned = 0
     for path in chosen:
-        for records in _thinned(open_source(path, data, data.labels), wanted, len(chosen), scanned):
+        pieces, rows = _thinned(open_source(path, data, data.labels), wanted, len(chosen))
+        scanned += rows
+        for records in pieces:
             for column in wanted:
-                value = partition(path, column)
-                array = records[column] if column in records else pa.nulls(len(records), pa.string())
-                if value is not None and array.null_count == len(array):
-                    array = pa.repeat(value, len(records))
+                array = _array_of(records, column)
                 if is_readable(array.type):
                     columns[column.name].append(map_elements(array, _text) if is_list(array.type) else _text(array))
                 else:
                     unreadable[column.name] = f"its type, {str(array.type)!r:.80}, is not ids or numbers"
-    if not sum(scanned):
+    if not scanned:
         raise InputError(f"{paths[0]} has no rows. Give files with data.")
     readable = {name: pieces for name, pieces in columns.items() if name not in unreadable}
     delimiter = first.header.delimiter if isinstance(first, Delimited) and first.header else None
-    return Sample(data, readable, unreadable, sum(scanned) * len(paths) // len(chosen), delimiter)
+    return Sample(data, readable, unreadable, scanned * len(paths) // len(chosen), delimiter)
+
+
+def _as_spelled(labels: Sequence[str], source: Source, names: list[str]) -> list[str]:
+    known = Names(source.path, names)
+    hint = " If it has no header, give --columns." if isinstance(source, Delimited) else ""
+    places = [known.require(Column(label, "--label", "raw"), hint) for label in labels]
+    return [names[at] for at in places if at is not None]
+
+
+def _array_of(records: Records, column: Column) -> pa.Array:
+    """From the path, if the file has no values for it."""
+    value = partition(records.path, column)
+    array = records[column] if column in records else pa.nulls(len(records), pa.string())
+    return pa.repeat(value, len(records)) if value is not None and array.null_count == len(array) else array
 
 
 def _names_for_headerless(source: Delimited, label: str) -> list[str]:
@@ -81,18 +97,21 @@ def _names_for_headerless(source: Delimited, label: str) -> list[str]:
     return []
 
 
-def _thinned(source: Source, columns: Sequence[Column], files: int, scanned: list[int]) -> Iterator[Records]:
-    """The same share of each chunk, as one stretch of rows."""
-    kept, share, rows, size = list[Records](), 1.0, 0, 0
+def _thinned(source: Source, columns: Sequence[Column], files: int) -> tuple[list[Records], int]:
+    """The same share of each chunk, as one stretch of rows, and how many rows were read."""
+    kept: list[Records] = []
+    share = 1.0
+    rows = size = 0
     for records in source.read(columns):
-        rows, size = rows + len(records), size + sum(array.nbytes for array in records.arrays.values())
+        rows += len(records)
+        size += sum(array.nbytes for array in records.arrays.values())
         kept.append(_first(records, share))
         while share * max(rows / _KEPT_ROWS, size / _KEPT_BYTES) * files > 1:
-            kept, share = [_first(records, 0.5) for records in kept], share / 2
+            kept = [_first(records, 0.5) for records in kept]
+            share /= 2
         if size * files > _SCANNED_BYTES:
             break
-    scanned.append(rows)
-    return filter(None, kept)
+    return [records for records in kept if len(records)], rows
 
 
 def _first(records: Records, share: float) -> Records:

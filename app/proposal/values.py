@@ -24,12 +24,7 @@ class Values:
         lengths, elements = [], []
         for piece in pieces:
             if is_text(piece.type):
-                piece = pc.if_else(pc.equal(trimmed := pc.utf8_trim_whitespace(piece), ""), None, trimmed)
-                piece = (
-                    pc.replace_substring_regex(piece, r"^([-+]?\d+),(\d+([eE][-+]?\d+)?)$", r"\1.\2")
-                    if comma
-                    else piece
-                )
+                piece = _tidied(piece, comma)
             try:
                 lists = split_lists(piece, separator)
             except BadValueError as error:
@@ -82,6 +77,11 @@ class Values:
         """Without the gaps."""
         return np.empty(0) if self.elements is None else self.elements[~np.isnan(self.elements)]
 
+    @cached_property
+    def widths(self) -> np.ndarray:
+        """The distinct lengths of the rows that are not empty."""
+        return np.unique(self.lengths[self.lengths > 0])
+
     @property
     def is_whole(self) -> bool:
         return bool((self.numbers == np.floor(self.numbers)).all())
@@ -98,6 +98,12 @@ class Values:
         mine, theirs = self.total, other.total
         shared = self.counts.keys() & other.counts.keys()
         return sum(min(self.counts[value] / mine, other.counts[value] / theirs) for value in shared)
+
+
+def _tidied(text: pa.Array, comma: bool) -> pa.Array:
+    text = pc.utf8_trim_whitespace(text)
+    text = pc.if_else(pc.equal(text, ""), None, text)
+    return pc.replace_substring_regex(text, r"^([-+]?\d+),(\d+([eE][-+]?\d+)?)$", r"\1.\2") if comma else text
 
 
 def has_decimal_commas(values: Values) -> bool | None:

@@ -25,11 +25,14 @@ _UNFOLDED = {("data",), ("data", "transforms"), ("tables",), ("model",), ("train
 def propose_config(
     location: str, labels: Sequence[str], evaluation: Sequence[str], columns: Sequence[str], threshold: float | None
 ) -> str:
-    train = _children(location, _TRAIN) if _children(location, _EVAL) else []
-    evaluation = evaluation or (_children(location, _EVAL) if train else [])
-    locations = [Location(to_location(text)) for text in train or [location]]
+    train, beside = _children(location, _TRAIN), _children(location, _EVAL)
+    if train and beside:
+        evaluation = evaluation or beside
+    else:
+        train = [location]
+    locations = [Location(to_location(text)) for text in train]
     data = DataConfig(train=locations, label=list(labels), columns=list(columns), max_bad_rows=0)
-    proposal = propose(take_sample(data, list_files("DATA", locations)), train or [location], evaluation, threshold)
+    proposal = propose(take_sample(data, list_files("DATA", locations)), train, evaluation, threshold)
     text = "\n".join(_lines(proposal)) + "\n"
     build_config(parse_yaml(text, "The proposed config"))
     return text
