@@ -19,7 +19,8 @@ class BinaryMetrics:
 
     def add(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray | float = 1) -> None:
         exact = logits.astype(np.float64)
-        losses, chances = np.logaddexp(0, np.where(labels == 1, -exact, exact)), np.exp(-np.logaddexp(0, -exact))
+        losses = np.logaddexp(0, np.where(labels == 1, -exact, exact))
+        chances = np.exp(-np.logaddexp(0, -exact))
         self._sums += len(logits), (losses * weights).sum(), (chances * weights).sum()
         bits = (logits.astype(np.float32) + np.float32(0)).view(np.uint32)  # Adding 0 turns -0 into 0.
         keys = np.where(bits >> 31 == 1, ~bits, bits | np.uint32(2**31))  # Ordered as the floats are.
@@ -55,7 +56,8 @@ class BinaryMetrics:
         self._merge()
         negatives, positives = self._parts[0][1].T
         no, yes = float(negatives.sum()), float(positives.sum())
-        wins, both = positives @ (np.cumsum(negatives) - negatives / 2), no * yes > 0
+        wins = positives @ (np.cumsum(negatives) - negatives / 2)
+        both = no * yes > 0
         entropy = float(yes * np.log1p(no / yes) + no * np.log1p(yes / no)) if both else 0
         return {
             "auc": float(wins / (no * yes)) if both else None,

@@ -60,9 +60,7 @@ def in_words(metrics: dict[str, Any]) -> list[str]:
 
     def line(scores: dict[str, Any]) -> str:
         shown = {
-            name: "undefined" if value is None else f"{value:.4f}"
-            for name in _NAMES
-            if (value := scores.get(name, "")) != ""
+            name: "undefined" if scores[name] is None else f"{scores[name]:.4f}" for name in _NAMES if name in scores
         }
         return ", ".join(f"{_NAMES[name]} {value}" for name, value in shown.items())
 

@@ -30,7 +30,13 @@ def build_model(config: Config) -> nn.Module:
     torch.default_generator.manual_seed(derive_seed(config.run.seed, "model"))
     with _blaming(name, "could not be built from model.options"):
         model = model_class(dense_dim, feature_dims, **config.model.options, **outputs)
-    # The trial also gives lazy modules their shapes.
+    _try_out(name, model, dense_dim, feature_dims, labels)
+    _check_state(name, model)
+    return model.train()
+
+
+def _try_out(name: str, model: nn.Module, dense_dim: int, feature_dims: dict[str, int], labels: int) -> None:
+    """The trial also gives lazy modules their shapes."""
     pooled = {key: torch.zeros(_TRIAL_SAMPLES, dim) for key, dim in feature_dims.items()}
     with _blaming(name, "failed on a trial batch"), torch.no_grad():
         logits = model.eval()(torch.zeros(_TRIAL_SAMPLES, dense_dim), pooled)
@@ -41,11 +47,13 @@ def build_model(config: Config) -> nn.Module:
             f"The model {name} returned {got} for {_TRIAL_SAMPLES} samples. "
             f"Return one logit for each sample and label: {list(shapes[-1])}."
         )
+
+
+def _check_state(name: str, model: nn.Module) -> None:
     if any(parameter.dtype != torch.float32 for parameter in model.parameters()):
         raise InputError(f"The model {name} has parameters that are not float32. Convert them with .float().")
     if not all(isinstance(value, torch.Tensor) for value in model.state_dict().values()):
         raise InputError(f"The model {name} has state that is not a tensor, so it cannot be saved. Make it a buffer.")
-    return model.train()
 
 
 def _import_model(name: str) -> type[nn.Module]:

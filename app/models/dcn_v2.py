@@ -29,7 +29,7 @@ class DCNv2(nn.Module):
                 raise ValueError(f"{name} is {count!r}. It must be a whole number above 0")
         self.features = list(feature_dims)
         self.bottom = Mlp("bottom", dense_dim, bottom) if dense_dim else None
-        width = sum(feature_dims.values()) + ([dense_dim, *bottom][-1] if dense_dim else 0)
+        width = sum(feature_dims.values()) + (0 if self.bottom is None else self.bottom.outputs)
         self.cross = nn.ModuleList(
             nn.Sequential(
                 nn.Linear(width, rank, bias=False) if rank else nn.Identity(), nn.Linear(rank or width, width)
@@ -37,7 +37,7 @@ class DCNv2(nn.Module):
             for _ in range(cross_layers)
         )
         self.top = Mlp("top", width, top)
-        self.output = nn.Linear([width, *top][-1], labels)
+        self.output = nn.Linear(self.top.outputs, labels)
 
     def forward(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
         vectors = side_by_side(pooled, self.features)

@@ -24,9 +24,10 @@ class DeepFM(nn.Module):
         self.projections = Projections(list(feature_dims.values()), width)
         self.dense_field = nn.Linear(dense_dim, width, bias=False) if dense_dim else None
         inputs = dense_dim + sum(feature_dims.values())
-        self.linear, self.pairs = nn.Linear(inputs, labels, bias=False), nn.Parameter(torch.ones(width, labels))
+        self.linear = nn.Linear(inputs, labels, bias=False)
+        self.pairs = nn.Parameter(torch.ones(width, labels))
         self.top = Mlp("top", inputs, top)
-        self.output = nn.Linear([inputs, *top][-1], labels)
+        self.output = nn.Linear(self.top.outputs, labels)
 
     def forward(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
         stacked = self.projections(pooled, self.features)

@@ -29,12 +29,12 @@ class DLRM(nn.Module):
         super().__init__()
         self.features, width = list(feature_dims), max(feature_dims.values())
         self.bottom = Mlp("bottom", dense_dim, bottom) if dense_dim else None
-        direct = [dense_dim, *bottom][-1] if dense_dim else sum(feature_dims.values())
+        direct = sum(feature_dims.values()) if self.bottom is None else self.bottom.outputs
         dims = [*feature_dims.values(), *([direct] if dense_dim else [])]
         self.projections = Projections(dims, width)
         pairs = len(dims) * (len(dims) - 1) // 2
         self.top = Mlp("top", direct + pairs, top)
-        self.output = nn.Linear([direct + pairs, *top][-1], labels)
+        self.output = nn.Linear(self.top.outputs, labels)
 
     def forward(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
         vectors = self.projections(pooled, self.features)

@@ -27,6 +27,7 @@ class Mlp(nn.Sequential):
             raise ValueError(f"{name} is {hidden!r}. It must be a list of layer sizes, such as [256, 64]")
         pairs = itertools.pairwise([inputs, *hidden])
         super().__init__(*(layer for pair in pairs for layer in (nn.Linear(*pair), nn.ReLU(inplace=True))))
+        self.outputs = hidden[-1] if hidden else inputs
 
     def forward(self, x: Tensor) -> Tensor:
         layers: list[Any] = list(self)
@@ -48,7 +49,8 @@ class _LinearRelu(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
         x, weight, y = context.saved_tensors
-        passed, of_x = torch.ops.aten.threshold_backward(upstream, y, 0), None
+        passed = torch.ops.aten.threshold_backward(upstream, y, 0)
+        of_x = None
         if context.needs_input_grad[0]:
             of_x = torch.ops.mkldnn._linear_pointwise(passed, weight.T, None, "none", [], "")
         return of_x, passed.T @ x, passed.sum(dim=0)
