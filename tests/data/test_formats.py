@@ -145,6 +145,11 @@ def test_struct_fields_go_by_dotted_name(tmp_path, kind):
     assert batch.dense[:, 0].tolist() == [0.5, 0, 0]
 
 
+def test_json_rows_that_spell_a_key_in_two_ways_keep_a_false(tmp_path):
+    path = text_file(tmp_path, '{"Clicked":false,"id":1}\n{"CLICKED":true,"id":2}\n')
+    assert read(path, {"label": "clicked"}).labels[:, 0].tolist() == [0, 1]
+
+
 def test_a_copy_is_used_again_until_its_file_changes_or_it_is_damaged(tmp_path):
     def part():
         (copy,) = dataset_of(path).copies

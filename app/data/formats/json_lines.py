@@ -52,17 +52,14 @@ class JsonLines(Source):
     def read(self, columns: Sequence[Column]) -> Iterator[Records]:
         self._absent = {column.field for column in columns}
         for rows, objects in self._objects():
-            routes, good, arrays = _routes(objects), np.ones(len(rows), bool), {}
+            routes = _routes(objects)
             names, found = Names(self.path, routes), [route for route, _ in routes.values()]
+            good, arrays = np.ones(len(rows), bool), {}
             for column in columns:
-                values = [None] * len(objects)
                 # Rows may spell a key in several ways. A key that is spelled exactly is taken alone.
-                for at in names.alike(column):
+                if spellings := [found[at] for at in names.alike(column)]:
                     self._absent.discard(column.field)
-                    others = _follow(objects, found[at])
-                    values = (
-                        [y if x is None else x for x, y in zip(values, others, strict=True)] if any(values) else others
-                    )
+                values = _first_present(objects, spellings)
                 reject = functools.partial(self._reject_once, rows, good, column.name)
                 arrays[column.field] = self._array(column, values, reject)
             yield Records(self.path, rows, arrays).filter(good)
@@ -129,6 +126,14 @@ def _routes(objects: list[dict[str, Any]], depth: int = 8) -> dict[str, tuple[tu
         routes[key] = (key,), not inner
         routes |= {f"{key}.{name}": ((key, *route), leaf) for name, (route, leaf) in inner.items()}
     return routes
+
+
+def _first_present(objects: list[dict[str, Any]], routes: list[tuple[str, ...]]) -> list[Any]:
+    """Each object's value at the first of these routes that has one."""
+    values = _follow(objects, routes[0]) if routes else [None] * len(objects)
+    for route in routes[1:]:
+        values = [y if x is None else x for x, y in zip(values, _follow(objects, route), strict=True)]
+    return values
 
 
 def _follow(values: list[Any], route: Sequence[str]) -> list[Any]:
