@@ -47,10 +47,14 @@ class Values:
 
     @cached_property
     def counts(self) -> dict[str, int]:
-        """How often each value occurs."""
+        """How often each value occurs. 42.0 is 42."""
         tally = np.bincount(self._coded.indices.drop_null().to_numpy()).tolist()
-        pairs = zip(self._coded.dictionary.to_pylist(), tally, strict=True)
-        return {value.removesuffix(".0"): count for value, count in pairs if value not in MISSING}
+        counts: dict[str, int] = {}
+        for value, count in zip(self._coded.dictionary.to_pylist(), tally, strict=True):
+            if value not in MISSING:
+                key = value.removesuffix(".0")
+                counts[key] = counts.get(key, 0) + count
+        return counts
 
     @cached_property
     def codes(self) -> np.ndarray:

@@ -142,3 +142,10 @@ def test_a_label_that_cannot_be_learnt_is_refused(tmp_path, label, message):
     pq.write_table(shop(), tmp_path / "a.parquet")
     with pytest.raises(InputError, match=message):
         propose(tmp_path / "a.parquet", label)
+
+
+def test_an_id_counts_as_one_whether_or_not_a_file_spells_it_with_a_point(tmp_path):
+    for name, ending, repeats in (("a.csv", "", 5), ("b.csv", ".0", 1)):
+        rows = [f"{(user + turn) % 2},{7 * user % 60}{ending}\n" for turn in range(repeats) for user in range(60)]
+        (tmp_path / name).write_text("".join(["y,user_id\n", *rows]))
+    assert list(propose(tmp_path, "y")[0]["tables"]) == ["user_id"]
