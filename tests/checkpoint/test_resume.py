@@ -204,7 +204,7 @@ def test_a_version_1_checkpoint_resumes_to_the_model_of_plain_pytorch(tmp_path):
     tree = click_config(folder / "train.parquet")
     expected = PlainModel(tree).train()
     resumed = train(tree, f"run.dir={folder}/run", "cluster.workers=2", keys=expected.rows)
-    assert (resumed.events[0].step, resumed.summary.steps) == (3, 5)
+    assert (resumed.started.step, resumed.summary.steps) == (3, 5)
     assert_plain(resumed, expected)
 
 
@@ -215,5 +215,5 @@ def test_a_version_2_checkpoint_resumes_with_its_counters_ages_and_transform(tmp
     assert {name: table["rows"] for name, table in report["tables"].items()} == Counter(name for name, _ in saved.rows)
     expected = plain_model_after(5)
     resumed = train(released_config(folder / "train.parquet"), f"run.dir={folder}/run", keys=expected.sightings)
-    assert (resumed.events[0].step, resumed.summary.steps) == (3, 5)
+    assert (resumed.started.step, resumed.summary.steps) == (3, 5)
     assert_plain(resumed, expected)

@@ -32,7 +32,7 @@ def test_the_rank_that_hangs_is_named_and_not_the_one_that_waits_for_it(tmp_path
         return real_logits(learner, step, *arguments)
 
     def decode(decoder, records):
-        hang_if(stage == "read" and worlds and 160 in records.numbers)  # In the fourth row group, which rank 1 reads.
+        hang_if(stage == "read" and worlds and 160 in records.rows)  # In the fourth row group, which rank 1 reads.
         return real_decode(decoder, records)
 
     def host_of(world, emit):
