@@ -99,7 +99,8 @@ def test_the_host_tier_has_a_hit_rate_of_its_own(tmp_path):
     }
     trained = train(tree, "storage.cache_size=8", "storage.host_cache_size=80")
     last = [event for event in trained.events if isinstance(event, Progress)][-1]
-    points = {name: value for name, value, _ in Series(0).points(last)}
+    (series := Series(0)).points(trained.started)
+    points = {name: value for name, value, _ in series.points(last)}
     assert (points["table/t/hit_rate"], points["table/t/host_hit_rate"]) == (1 / 5, 1 / 4)
 
 
