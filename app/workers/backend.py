@@ -27,12 +27,12 @@ class RunFailedError(Exception):
 class RetryUnlessFailed(DefaultFailurePolicy):
     """Says in one line why the workers restart. Ray Train's own log files have the tracebacks."""
 
-    def make_decision(self, error: Any) -> FailureDecision:
-        causes = list(getattr(error, "worker_failures", {}).values())
+    def make_decision(self, training_failed_error: Any) -> FailureDecision:
+        causes = list(getattr(training_failed_error, "worker_failures", {}).values())
         if any(isinstance(cause, RunFailedError) for cause in causes):
             return FailureDecision.RAISE
         # A TransientError is usually what the others make of one rank's end.
         for cause in sorted(causes, key=lambda cause: isinstance(cause, TransientError))[:1]:
             line = str(cause).strip().partition("\n")[0]
             print(f"Restarting from the last checkpoint. {line:.300}", file=sys.stderr)
-        return super().make_decision(error)
+        return super().make_decision(training_failed_error)

@@ -1,7 +1,6 @@
 """A worker's calls to Ray Train. Each is a barrier, so one thread on every worker makes them, in one order."""
 
 import json
-import logging
 import queue
 import tempfile
 import threading
@@ -22,8 +21,6 @@ class Liaison:
     """Reports checkpoints to Ray Train, and asks for one when a node gets notice of preemption."""
 
     def __init__(self, rank: int, request_save: Callable[[], None]) -> None:
-        for handler in logging.getLogger().handlers:  # Ray Train echoes every report, whatever its log level.
-            handler.addFilter(lambda record: not str(record.msg).startswith("Reporting training result"))
         self._first, self._request_save = rank == 0, request_save
         self.saved: queue.SimpleQueue[Saved] = queue.SimpleQueue()
         self._closing = threading.Event()

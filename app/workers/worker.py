@@ -1,6 +1,8 @@
 """What each Ray Train worker runs, once for each attempt."""
 
+import logging
 import socket
+import sys
 import threading
 import time
 from concurrent.futures import wait
@@ -23,6 +25,7 @@ _GRACE_SECONDS, _UNWIND_SECONDS, _ABORT_SECONDS = 1, 10, 30
 def run_worker(assignment: Assignment) -> None:
     """Returns when training has finished. After any error but a RunFailedError, Ray Train starts another attempt."""
     prepare_process(assignment.working_directory, assignment.cpus)
+    _quieten_ray_train()
     rank = ray.train.get_context().get_world_rank()
     listener = listen() if rank == 0 else None
     meeting = _arrange_meeting(assignment, listener)
@@ -53,6 +56,21 @@ def run_worker(assignment: Assignment) -> None:
     if rank == 0 and not finished.is_set():
         ray.get(assignment.mailbox.confirm_stop.remote())
         time.sleep(_ABORT_SECONDS)  # The driver aborts the run, so that Ray Train does not record it as finished.
+
+
+def _quieten_ray_train() -> None:
+    """It echoes every report, whatever its log level, and the tracebacks of errors that the driver explains."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        message = str(record.msg)
+        if message.startswith("Error in training function"):
+            return not isinstance(sys.exception(), RunFailedError | TransientError)
+        return not message.startswith("Reporting training result")
+
+    for name in (None, "ray.train"):
+        for handler in logging.getLogger(name).handlers:
+            if isinstance(handler, logging.StreamHandler):  # Its log files keep everything.
+                handler.addFilter(is_news)
 
 
 def _arrange_meeting(assignment: Assignment, listener: socket.socket | None) -> Meeting:
