@@ -34,6 +34,7 @@ class ConsoleSink:
         self._last = 0, 0, 0.0
         """The step, the samples and the seconds that were last shown."""
         self._losses: list[float] = []
+        self._steps = 0
 
     def say(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)
@@ -45,7 +46,7 @@ class ConsoleSink:
                 self._began.clear()
                 start = f"from the checkpoint of step {event.step:,}" if event.step else "from the start"
                 self.say(f"Training on {len(event.workers)} worker(s), {start}.")
-            case events.Saved():
+            case events.Saved() if event.step == self._steps or self._is_due("Saving"):
                 self.say(f"Saved step {event.step:,}: {format_size(event.new_bytes)} new, in {event.seconds:.1f} s.")
             case events.Preloading():
                 self._show("Writing rows", event.rows, event.total)
@@ -73,6 +74,7 @@ class ConsoleSink:
         """Figures cover the time since the last. The first have no rate, which the warm-up would make look poor."""
         step, samples, seconds = self._last
         self._losses += now.losses
+        self._steps = now.steps
         detail = f"loss {sum(self._losses) / len(self._losses):.4f}"
         if seconds:
             detail += f", {(now.samples - samples) / (now.seconds - seconds):,.0f} samples/s"
@@ -83,19 +85,24 @@ class ConsoleSink:
             self._last, self._losses = (now.step, now.samples, now.seconds), []
 
     def _show(self, phase: str, done: int, total: int, detail: str = "") -> bool:
-        """Returns whether it did. Lines come more rarely as a phase goes on, so that a long run has a short log."""
+        """Returns whether it did."""
         if self._console.is_interactive:
             if phase not in self._tasks:
                 self._tasks[phase] = self._bars.add_task(phase, total=total, detail=detail)
                 self._bars.start()
             self._bars.update(self._tasks[phase], completed=done, detail=detail)
             return True
+        if shown := self._is_due(phase) or done == total:
+            self.say(f"{phase} {done:,}/{total:,}" + (f": {detail}" if detail else ""))
+        return shown
+
+    def _is_due(self, phase: str) -> bool:
+        """Lines come more rarely as a phase goes on, so that a long run has a short log."""
         now = time.monotonic()
-        if phase in self._began and done < total and now < self._due[phase]:
+        if phase in self._began and now < self._due[phase]:
             return False
         lasted = now - self._began.setdefault(phase, now)
         self._due[phase] = now + min(max(lasted / 5, _LINE_SECONDS), _LONGEST_LINE_SECONDS)
-        self.say(f"{phase} {done:,}/{total:,}" + (f": {detail}" if detail else ""))
         return True
 
     def _summarise(self, summary: events.Summary) -> None:

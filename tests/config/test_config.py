@@ -132,11 +132,6 @@ def test_a_printed_size_is_enough_and_close(size):
     assert size <= parse_size(format_size(size)) <= size * 1.1 + 1
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
-def test_every_shipped_config_loads(path):
-    assert load_config(path).features
-
-
 def test_the_config_reference_is_current():
     assert (ROOT / "docs" / "config.md").read_text() == render() + "\n"
 

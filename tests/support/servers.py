@@ -76,16 +76,16 @@ def mlflow_server(folder, port):
 @contextmanager
 def ray_head(folder, *options):
     """Yields the environment that a client of this cluster needs."""
-    port, dashboard = free_port(), free_port()
+    port, dashboard, metrics = free_port(), free_port(), free_port()
     access = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
     command = [BIN / "ray", "start", "--head", "--block", "--port", port, "--dashboard-port", dashboard, *options]
-    command += ["--object-store-memory", 2**27, "--disable-usage-stats"]
+    command += ["--object-store-memory", 2**27, "--disable-usage-stats", "--metrics-export-port", metrics]
     # A short path, for Ray's sockets, that keeps this cluster's address from the user's own Ray commands.
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as access["RAY_TMPDIR"]:
         clients = {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
-        with running(command, folder / "ray.log", folder, **access):
+        with running(command, folder / "ray.log", folder, RAY_metrics_report_interval_ms="2000", **access):
             wait_until(lambda: "Ray runtime started" in (folder / "ray.log").read_text())
-            yield access | clients
+            yield access | clients | {"METRICS_PORT": str(metrics)}
 
 
 @contextmanager

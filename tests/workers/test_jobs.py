@@ -1,19 +1,31 @@
 """`embank` on a cluster started with `ray start --head`."""
 
+import itertools
 import json
+import os
+import re
 import shutil
+import signal
 import subprocess
+import time
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+import yaml
+from mlflow import MlflowClient
 
 from app.serving.exporting import export
 from app.serving.scorer import Scorer
 from app.serving.trained import Trained
+from app.tracking.provenance import code_tags
+from app.tracking.series import safe_name
 from tests.support.clicks import click_config, write_clicks
+from tests.support.dashboard import Dashboard
 from tests.support.plain import PlainModel
 from tests.support.ranks import train
-from tests.support.servers import BIN, ROOT, embank, environment, ray_head
+from tests.support.servers import BIN, ROOT, embank, environment, free_port, mlflow_server, ray_head, wait_until
+from tests.support.watched import WatchedRun
 
 pytestmark = pytest.mark.ray
 
@@ -22,6 +34,14 @@ pytestmark = pytest.mark.ray
 def cluster(tmp_path_factory):
     with ray_head(tmp_path_factory.mktemp("ray"), "--num-cpus", 2) as access:
         yield access
+
+
+@pytest.fixture(autouse=True)
+def no_job_outlives_its_test(cluster):
+    yield
+    for job in (dashboard := Dashboard(cluster)).call("jobs/"):
+        if job["submission_id"] and job["status"] in ("PENDING", "RUNNING"):
+            dashboard.call(f"jobs/{job['submission_id']}/stop", "POST")
 
 
 @pytest.fixture
@@ -36,31 +56,102 @@ def project(tmp_path):
     return folder
 
 
-def submit(cluster, project, *overrides):
-    shutil.copytree(ROOT / "app", project / "app")
-    command = [BIN / "ray", "job", "submit", "--working-dir", ".", "--", "python", "-m", "app", "train", "run.yaml"]
-    return subprocess.run(
-        [*command, *overrides], cwd=project, env=environment(**cluster), capture_output=True, text=True
-    )
+def submit(cluster, project, name, *overrides, wait=True):
+    """With the shipped runtime environment, less its installing: the job runs the code that it uploads."""
+    shutil.copytree(ROOT / "app", project / "app", dirs_exist_ok=True)
+    runtime = yaml.safe_load((ROOT / "configs/runtime_env.yaml").read_text()) | {"pip": None}
+    options = ["--submission-id", name, "--runtime-env-json", json.dumps(runtime), *["--no-wait"] * (not wait)]
+    command = [BIN / "ray", "job", "submit", *options, "--", "python", "-m", "app", "train", "run.yaml", *overrides]
+    return subprocess.run(command, cwd=project, env=environment(**cluster), capture_output=True, text=True)
 
 
 def test_a_submitted_job_trains_the_same_model_as_plain_pytorch(cluster, project, tmp_path):
-    done = submit(cluster, project, f"run.dir={tmp_path}/run", f"storage={{dir: {tmp_path}/ssd, cache_size: 4KiB}}")
+    done = submit(
+        cluster, project, "good", f"run.dir={tmp_path}/run", f"storage={{dir: {tmp_path}/ssd, cache_size: 4KiB}}"
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert summary["loss"] == pytest.approx(
         PlainModel(click_config(project / "train.parquet")).train().losses[-1], abs=1e-5
     )
     assert summary["tables"]["item"]["ssd_read_bytes"] > 0
-    assert summary["mlflow_run_id"]
-    assert (tmp_path / "run/mlflow.db").exists()
     assert not list((tmp_path / "ssd").iterdir())
+    (report,) = tmp_path.glob(f"run/mlruns/embank/{summary['mlflow_run_id']}/artifacts/report.html")
+    assert f"Bottleneck: {summary['diagnosis']['bottleneck']}." in report.read_text()
+
+    dashboard = Dashboard(cluster)
+    job, log = dashboard.job("good"), dashboard.log("good")
+    assert (job["status"], job["driver_exit_code"], dashboard.train_run()["status"]) == ("SUCCEEDED", 0, "FINISHED")
+    assert summary["diagnosis"]["advice"] in log
+    assert len(log.splitlines()) < 30, log
+    assert not re.search("Traceback|PreemptionWatcher|Warning|\x1b", log), log
+
+
+def test_a_job_is_watched_from_ray_prometheus_and_mlflow_then_stalls_and_is_stopped(cluster, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    run, dashboard = WatchedRun(project, run_dir=str(tmp_path / "shop"), epochs=1000), Dashboard(cluster)
+    tree = json.loads((project / "run.yaml").read_text())
+    tree["tables"]["<script>"] = tree["tables"].pop("user")
+    tree["data"]["eval"], tree["eval"] = tree["data"]["train"], {"every_steps": 10}
+    tree["cluster"] = {"workers": 1, "shard_actors": 1, "stall_seconds": 5}
+    (project / "run.yaml").write_text(json.dumps(tree))
+    charted = set(re.findall(r"ray_embank_\w+", (ROOT / "configs/grafana.json").read_text()))
+    scraped = {}
+
+    def has_every_metric():
+        time.sleep(1)
+        assert dashboard.job("watched")["status"] in ("PENDING", "RUNNING"), dashboard.log("watched")
+        scraped.update(dashboard.scrape("shop"))
+        return charted <= {name for name, _ in scraped}
+
+    with mlflow_server(tmp_path, free_port()) as uri:
+        settings = f"mlflow={{tracking_uri: '{uri.replace('//', '//me:hunter2@')}', every_seconds: 0}}"
+        assert submit(cluster, project, "watched", settings, wait=False).returncode == 0
+        wait_until(has_every_metric)
+        train_run = dashboard.train_run()
+        assert (train_run["name"].rpartition("-")[0], train_run["status"]) == ("shop", "RUNNING")
+        shard = dashboard.actors()[f"{train_run['name']}-shard-0"]
+        assert shard["repr_name"] == "Shard 0: item, tag_sum, tag_mean, <script>"
+
+        os.kill(shard["pid"], signal.SIGSTOP)
+        try:
+            stall = rf"Stalled for \d+ s. Rank 1 \(pid {shard['pid']} on \S+\) does not answer"
+            wait_until(lambda: time.sleep(0.5) or re.search(stall, dashboard.log("watched")))
+        finally:
+            os.kill(shard["pid"], signal.SIGCONT)
+        dashboard.call("jobs/watched/stop", "POST")
+        wait_until(lambda: time.sleep(0.5) or dashboard.job("watched")["status"] == "STOPPED")
+
+        status, log = run.read("status.json"), dashboard.log("watched")
+        assert f"The same command resumes after step {status['step']}." in log
+        assert dashboard.train_run()["status"] == "ABORTED"
+        client = MlflowClient(uri)
+        (logged,) = client.search_runs([client.get_experiment_by_name("embank").experiment_id])
+        for table, name in itertools.product(tree["tables"], ("hit_rate", "rows", "ssd_read_bytes", "evictions")):
+            history = client.get_metric_history(logged.info.run_id, f"table/{safe_name(table)}/{name}")
+            values, value = [point.value for point in history], scraped[f"ray_embank_table_{name}", table]
+            # The two take their shares over different stretches of steps.
+            assert min(values) <= value <= max(values) if name == "hit_rate" else value in values
+        artifacts = Path(client.download_artifacts(logged.info.run_id, "", str(tmp_path)))
+    tags = logged.data.tags
+    assert (logged.info.status, tags["ray.submission_id"], tags["ray.train_run"]) == (
+        "KILLED",
+        "watched",
+        train_run["name"],
+    )
+    assert (tags["ray.job_id"], tags["embank.data.samples"]) == (dashboard.job("watched")["job_id"], "475")
+    assert tags["embank.source_sha256"] == code_tags()["embank.source_sha256"]
+    assert json.loads((artifacts / "plan.json").read_text())["tables"]["<script>"]["ranks"] == [1]
+    assert "Stopped" in (artifacts / "report.html").read_text()
+    assert "hunter2" not in f"{logged.data}{(artifacts / 'config.yaml').read_text()}"
 
 
 def test_a_job_that_would_write_into_its_disposable_copy_is_refused(cluster, project):
-    done = submit(cluster, project)
+    done = submit(cluster, project, "refused")
     assert done.returncode != 0
     assert "Give an absolute path that every node reaches" in done.stdout
+    job = Dashboard(cluster).job("refused")
+    assert (job["status"], job["driver_exit_code"]) == ("FAILED", 2)
 
 
 def test_a_cluster_that_never_has_room_ends_the_wait(cluster, project):
@@ -79,6 +170,8 @@ def test_a_failure_on_one_worker_ends_the_run_with_its_message(cluster, project,
     assert done.returncode == 2, done.stderr
     assert "storage.cache_size is too small: step 1 needs" in done.stderr
     assert "Traceback" not in done.stderr
+    train_run = Dashboard(cluster).train_run()
+    assert (train_run["status"], "cache_size is too small" in train_run["status_detail"]) == ("ERRORED", True)
     assert not list((tmp_path / "ssd").iterdir())
 
 
