@@ -36,6 +36,11 @@ def _hint(_context: Any, address: Any) -> Any:
 
 
 @kernel
+def address_of(array: np.ndarray) -> int:
+    return types.int64(array.ctypes.data)
+
+
+@kernel
 def expect(address: int, size: int) -> None:
     """Asks the processor to start loading this memory."""
     for at in range(address, address + min(size, 512), 64):
@@ -86,7 +91,7 @@ def copy_runs(
     source: np.ndarray, starts: np.ndarray, lengths: np.ndarray, target: np.ndarray, places: np.ndarray
 ) -> None:
     """Both arrays are contiguous, and of one type."""
-    size, origin, destination = source.itemsize, np.int64(source.ctypes.data), np.int64(target.ctypes.data)
+    size, origin, destination = source.itemsize, address_of(source), address_of(target)
     for run in range(len(lengths)):
         if run + AHEAD < len(lengths):
             expect(origin + starts[run + AHEAD] * size, lengths[run + AHEAD] * size)

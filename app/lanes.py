@@ -10,8 +10,6 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from app.jit import kernel
-
 LANES, LANES_BYTES = 16, 64
 _VECTOR, _INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
 
@@ -66,8 +64,3 @@ def plus_product(_context: Any, total: Any, a: Any, b: Any) -> Any:
         return builder.call(function, [*arguments[1:], arguments[0]])
 
     return _lanes(_lanes, _lanes, _lanes), emit
-
-
-@kernel
-def address_of(array: Any) -> int:
-    return types.int64(array.ctypes.data)

@@ -61,7 +61,7 @@ def read(path, shape):
     with tempfile.TemporaryDirectory(dir=path.parent) as run_dir:
         config = build_config(WORKLOADS[shape].config(path, run_dir), ["data.list_separator='|'"])
         began = time.perf_counter()
-        dataset = open_dataset(config, [str(path)], config.fitted)
+        dataset = open_dataset(config, [str(path)])
         opened = time.perf_counter()
         sum(1 for _ in Reader(dataset.config, dataset.train, Channel(World(), "read"), training=True))
         ended = time.perf_counter()

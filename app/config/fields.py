@@ -1,7 +1,10 @@
-"""Config fields that carry their own documentation and limits."""
+"""Config fields that carry their own documentation and limits, and the checks that sections share."""
 
+from collections import Counter
 from dataclasses import MISSING, dataclass, field
 from typing import Any, NewType
+
+from app.errors import InputError, suggest
 
 Size = NewType("Size", int)
 """Bytes, written as a number or with a unit."""
@@ -37,3 +40,15 @@ def setting(doc: str, default: Any = MISSING, **limits: float) -> Any:
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def refuse_repeats(key: str, names: list[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InputError(f"{key} has {name!r} {count} times. Keep one.")
+
+
+def refuse_strangers(key: str, names: dict[str, Any], known_key: str, known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(f"{key} names {name!r}, which is not in {known_key}.{suggest(name, known)}")

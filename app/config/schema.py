@@ -1,23 +1,20 @@
-"""Every config key, with its meaning, its default and the rules between keys."""
+"""The whole config: its smaller sections, and the rules between sections."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from app.config.fields import Location, Size, setting
+from app.config.data import DataConfig
+from app.config.fields import Location, Size, refuse_repeats, setting
 from app.config.fitted import Fitted
 from app.config.schedule import Schedule
-from app.errors import InputError, suggest
+from app.config.tables import LARGEST_WEIGHT, EmbeddingConfig, Feature, RowType, TableConfig
+from app.errors import InputError
 from app.uris import is_uri
 
-MAX_TABLES, MAX_BAG, MAX_VECTOR = 4096, 1_000_000, 65_536
+MAX_TABLES = 4096
 _TABLE_OVERRIDES = ("optimizer", "lr", "weight_decay", "dtype")
-
-RowOptimizer = Literal["rowwise_adagrad", "sgd", "adagrad", "adam", "partial_rowwise_adam"]
-Transform = Literal["log1p", "standardise", "standardize"]
-RowType = Literal["float32", "float16", "bfloat16"]
-LARGEST_WEIGHT = {"float32": (2**24 - 1) * 2.0**104, "float16": 65504.0, "bfloat16": 255 * 2.0**120}
 
 
 @dataclass(frozen=True)
@@ -25,137 +22,6 @@ class RunConfig:
     dir: Location | None = setting("Checkpoints and results. Default: `runs/NAME`, after the config file.", None)
     seed: int = setting("Decides the shuffle, the first weights and dropout.", 0, least=0, below=2**63)
     warm_start: Location | None = setting("Begin with the tables, model and optimizer state of this run.", None)
-
-
-@dataclass(frozen=True)
-class DataConfig:
-    train: list[Location] = setting("Files, folders or globs.")
-    label: str | list[str] = setting("The column to predict: 0/1, -1/1, true/false or yes/no. A list learns several.")
-    label_threshold: float | dict[str, float] | None = setting(
-        "A label is positive from this value up. A mapping sets it for some of several labels.", None
-    )
-    eval: list[Location] = setting("Data to score when training ends.", [])
-    holdout: float = setting("Without `eval`: the share of `train` to hold out, by `run.seed`.", 0.0, least=0, below=1)
-    dense: list[str] = setting("Columns of numbers or vectors, passed to the model. A null is 0.", [])
-    transforms: dict[str, Transform | list[Transform]] = setting(
-        "Per dense column: `log1p`, which keeps the sign, `standardise`, or `[log1p, standardise]`.", {}
-    )
-    sample_weight: str | None = setting("The column that weighs each sample's loss.", None)
-    group: str | None = setting("An id column, such as the user's. It adds grouped AUC to the metrics.", None)
-    list_separator: str | None = setting("Splits lists that are stored as text, such as `a|b`.", None)
-    columns: list[str] = setting("The names of all columns, for text that has no header.", [])
-    delimiter: str | None = setting("The character between a text file's cells. Default: found from its header.", None)
-    decimal: Literal[".", ","] | None = setting(
-        "A text file's decimal mark. Default: either between semicolons, else the point.", None
-    )
-    max_bad_rows: int = setting(
-        "Bad rows to skip, in `train` and `eval` together. Above 0, all rows are checked first.", 0, least=0, most=10**6
-    )
-    shuffle: bool = setting("False reads files in name order and rows in file order.", True)
-    window: int = setting(
-        "Samples that are decoded, and shuffled, together. It bounds the reader's memory.", 131_072, least=1
-    )
-    shuffle_streams: int = setting("Row groups that a shuffled window draws on at once.", 16, least=1, most=1024)
-    row_group_rows: int = setting("Rows in a row group, for files that are not Parquet.", 2**20, least=1)
-
-    def __post_init__(self) -> None:
-        if not self.train:
-            raise InputError("data.train is empty. Give it a file, a folder or a glob.")
-        if not self.labels:
-            raise InputError("data.label is empty. Name the column to predict.")
-        _refuse_repeats("data.label", self.labels)
-        _refuse_repeats("data.dense", self.dense)
-        _refuse_strangers("data.transforms", self.transforms, "data.dense", self.dense)
-        if isinstance(self.label_threshold, dict):
-            _refuse_strangers("data.label_threshold", self.label_threshold, "data.label", self.labels)
-        for name in self.transforms:
-            if (steps := self.transforms_of(name)) != sorted(set(steps)):
-                raise InputError(f"data.transforms.{name} is {steps}. Give each once, and log1p first.")
-        if self.holdout and self.eval:
-            raise InputError("data.holdout and data.eval are both set. Keep one.")
-        if self.delimiter and (len(self.delimiter.encode()) > 1 or self.delimiter in '"\r\n'):
-            raise InputError(f'data.delimiter is {self.delimiter!r}. Give one ASCII character, such as ";" or "\\t".')
-
-    @property
-    def labels(self) -> list[str]:
-        return [self.label] if isinstance(self.label, str) else self.label
-
-    def threshold_of(self, label: str) -> float | None:
-        return self.label_threshold.get(label) if isinstance(self.label_threshold, dict) else self.label_threshold
-
-    def transforms_of(self, column: str) -> list[str]:
-        given = self.transforms.get(column, [])
-        return [name.replace("standardize", "standardise") for name in ([given] if isinstance(given, str) else given)]
-
-
-@dataclass(frozen=True)
-class TableConfig:
-    dim: int = setting("The width of a row.", least=1, most=4096)
-    features: list[str] = setting("Id columns: integers or strings, one or a list, nulls allowed.")
-    weights: dict[str, str] = setting("For a feature, the column that holds a weight for each id.", {})
-    pooling: Literal["sum", "mean"] = setting("Mean divides by the bag's length or total weight.", "sum")
-    sharding: Literal["auto", "table_wise", "row_wise", "table_row_wise", "replicated"] = setting(
-        "Whole on one shard, split by id over all shards or over one host's, or copied to every worker.", "auto"
-    )
-    rows: int | None = setting(
-        "Ids run from 0 to `rows - 1`. Without it, any id gets its own row.", None, least=1, below=2**63
-    )
-    hash: bool = setting("Hash any id into `rows` buckets.", False)
-    buckets: int | list[float] | None = setting(
-        "The features are numbers, and their buckets are the ids: so many quantiles, or a list of boundaries.", None
-    )
-    last: int | None = setting("Keep only the last so many ids of a list.", None, least=1)
-    init_from: Location | None = setting("Pretrained rows: a file with columns `id` and `embedding`.", None)
-    frozen: bool = setting("Keep the rows of `init_from` as they are. Other ids give zeros.", False)
-    admit_after: int = setting("Times an id is seen before it gets a row.", 1, least=1, most=1000)
-    admit_counters: int = setting(
-        "Ids without a row that are counted at once, at 4 bytes each.", 2**22, least=8192, most=2**31
-    )
-    expire_after_steps: int | None = setting("Drop a row that so many steps have not used.", None, least=1, most=10**8)
-    optimizer: RowOptimizer | None = setting("In place of `embedding.optimizer`.", None)
-    lr: float | None = setting("In place of `embedding.lr`.", None, least=0)
-    weight_decay: float | None = setting("In place of `embedding.weight_decay`.", None, least=0)
-    dtype: RowType | None = setting("In place of `embedding.dtype`.", None)
-
-    def check(self, key: str) -> None:
-        if not self.features:
-            raise InputError(f"{key}.features is empty. List the id columns that feed this table.")
-        _refuse_repeats(f"{key}.features", self.features)
-        _refuse_strangers(f"{key}.weights", self.weights, f"{key}.features", self.features)
-        if self.frozen and self.init_from is None:
-            raise InputError(f"{key}.frozen needs {key}.init_from: the rows to keep.")
-        if self.frozen and (self.optimizer, self.lr, self.weight_decay) != (None, None, None):
-            raise InputError(f"{key} is frozen, so nothing updates it. Remove its optimizer, lr and weight_decay.")
-        if self.frozen and (self.admit_after > 1 or self.expire_after_steps):
-            raise InputError(
-                f"{key} is frozen, so its rows stay as they are. Remove admit_after and expire_after_steps."
-            )
-        if self.admit_after > 1 and self.sharding == "replicated":
-            raise InputError(f"{key}.admit_after needs one shard to count each id. Choose another {key}.sharding.")
-        if self.hash and self.rows is None:
-            raise InputError(f"{key}.hash needs {key}.rows: how many buckets to hash into.")
-        if self.buckets is not None and self.rows is not None:
-            raise InputError(f"{key}.buckets decides the table's rows. Remove {key}.rows and {key}.hash.")
-        if isinstance(self.buckets, int) and not 2 <= self.buckets <= MAX_VECTOR:
-            raise InputError(f"{key}.buckets is {self.buckets}. It must be from 2 to {MAX_VECTOR:,}, or a list.")
-        if isinstance(self.buckets, list) and (not self.buckets or self.buckets != sorted(set(self.buckets))):
-            raise InputError(f"{key}.buckets is {self.buckets!r:.80}. Give boundaries in rising order.")
-
-
-@dataclass(frozen=True)
-class EmbeddingConfig:
-    optimizer: RowOptimizer = setting("How rows are updated.", "rowwise_adagrad")
-    lr: float = setting("The rows' learning rate.", 0.05, least=0)
-    weight_decay: float = setting("Each step shrinks the rows that it uses by `lr` times this.", 0.0, least=0)
-    eps: float = setting("Added to the denominator of Adagrad and Adam.", 1e-8, least=1e-30)
-    beta1: float = setting("Adam's decay of the mean gradient.", 0.9, least=0, below=1)
-    beta2: float = setting("Adam's decay of the mean squared gradient.", 0.999, least=0, below=1)
-    init_scale: float = setting("Rows start uniform within plus or minus this.", 0.05, least=0)
-    dtype: RowType = setting("How weights are stored. Arithmetic and optimizer state are float32.", "float32")
-    offload_optimizer_state: bool = setting(
-        "True stores the state in the row. False keeps all of it in memory, on top of the cache.", True
-    )
-    schedule: Schedule = field(default_factory=Schedule)
 
 
 @dataclass(frozen=True)
@@ -305,19 +171,6 @@ class TraceConfig:
     after_steps: int = setting("Steps to train first, each time the workers start.", 10, least=0)
 
 
-@dataclass(frozen=True)
-class Feature:
-    """One id column feeding one table."""
-
-    key: str
-    """Its name in the model's input."""
-    column: str
-    weights: str | None
-    table_name: str
-    table_number: int
-    table: TableConfig
-
-
 @dataclass(frozen=True, kw_only=True)
 class Config:
     run: RunConfig = field(default_factory=RunConfig)
@@ -341,7 +194,7 @@ class Config:
             table.check(f"tables.{name}")
             if self.embedding.init_scale > LARGEST_WEIGHT[dtype := table.dtype or self.embedding.dtype]:
                 raise InputError(f"embedding.init_scale is too large for {dtype}. Lower it.")
-        _refuse_repeats("the model's input", [feature.key for feature in self.features])
+        refuse_repeats("the model's input", [feature.key for feature in self.features])
         for label in set(self.data.labels) & {*self.data.dense, *(feature.column for feature in self.features)}:
             raise InputError(f"The label {label!r} is also an input. Remove it from the inputs.")
         self.embedding.schedule.check("embedding.schedule")
@@ -358,18 +211,12 @@ class Config:
     @cached_property
     def features(self) -> list[Feature]:
         uses = Counter(column for table in self.tables.values() for column in table.features)
-        return [
-            Feature(
-                key=column if uses[column] == 1 else f"{column}@{name}",
-                column=column,
-                weights=table.weights.get(column),
-                table_name=name,
-                table_number=number,
-                table=table,
-            )
-            for number, (name, table) in enumerate(self.tables.items())
-            for column in table.features
-        ]
+        features: list[Feature] = []
+        for number, (name, table) in enumerate(self.tables.items()):
+            for column in table.features:
+                key = column if uses[column] == 1 else f"{column}@{name}"
+                features.append(Feature(key, column, table.weights.get(column), name, number, table, len(features)))
+        return features
 
     @property
     def dense_dim(self) -> int:
@@ -387,15 +234,3 @@ class Config:
     @property
     def scratch_dir(self) -> str:
         return self.storage.dir or ("/var/tmp" if is_uri(self.run_dir) else self.run_dir)
-
-
-def _refuse_repeats(key: str, names: list[str]) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise InputError(f"{key} has {name!r} {count} times. Keep one.")
-
-
-def _refuse_strangers(key: str, names: dict[str, Any], known_key: str, known: list[str]) -> None:
-    for name in names:
-        if name not in known:
-            raise InputError(f"{key} names {name!r}, which is not in {known_key}.{suggest(name, known)}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from app.config.schema import MAX_BAG
+from app.config.data import MAX_BAG
 from app.data.arrays import BadValueError, by_row, flatten, map_elements, nulls_of, plain
 from app.data.batch import offsets_of
 from app.data.ids import hash_into, to_ids

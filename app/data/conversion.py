@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 from pyarrow import fs
 
-from app.config.schema import DataConfig
+from app.config.data import DataConfig
 from app.data.columns import Column
 from app.data.discovery import fingerprint, reading
 from app.data.formats.source import Source

@@ -30,9 +30,9 @@ class Dataset:
     copies: list[Copy]
 
 
-def open_dataset(config: Config, train_paths: Sequence[str], fitted: Fitted) -> Dataset:
-    """What an earlier checkpoint has `fitted` stays."""
-    data = config.data
+def open_dataset(config: Config, train_paths: Sequence[str]) -> Dataset:
+    """What the config has already `fitted`, from an earlier checkpoint, stays."""
+    data, fitted = config.data, config.fitted
     root = join(config.run_dir, FOLDER)
     bad = BadRows(data.max_bad_rows)
     files = open_files("data.train", train_paths, _decoder_of_train(config).columns, data, root)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from app.config.schema import DataConfig
+from app.config.data import DataConfig
 from app.data.arrays import is_list, map_elements
 from app.data.columns import Column, Names, find_routes, follow, partition
 from app.data.conversion import ROW_FIELD, Copy, convert

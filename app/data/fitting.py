@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from app.config import Config
+from app.config.data import MAX_VECTOR
 from app.config.fitted import Fitted
-from app.config.schema import MAX_VECTOR
 from app.data.arrays import by_row, flatten
 from app.data.columns import Column
 from app.data.decode import Decoder

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from app.config import Config
-from app.config.schema import LARGEST_WEIGHT
+from app.config.tables import LARGEST_WEIGHT
 from app.data.arrays import BadValueError, by_row, flatten
 from app.data.bags import to_bags
 from app.data.columns import Column

@@ -34,6 +34,11 @@ class Bank:
         return np.array([feature.table_number for feature in self.features], np.int32)
 
     @property
+    def columns(self) -> list[int]:
+        """Each feature's place among those of all banks."""
+        return [feature.number for feature in self.features]
+
+    @property
     def most_rows(self) -> int:
         rows = {feature.table_number: feature.table.rows or MAX_SLOTS for feature in self.features}
         return min(sum(rows.values()), MAX_SLOTS)

@@ -121,7 +121,7 @@ class Cache:
         self.expire(step)
 
     def peek(self, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        """The rows as they are now, changing nothing. One that is untrained or has expired is zeros."""
+        """The rows as they are now, changing nothing. One that is absent is zeros."""
         records, found = self._layout.blank(tables, ids), np.zeros(len(ids), bool)
         for tier in self._tiers:
             slots = tier.slots.find(tables, ids)
@@ -129,5 +129,9 @@ class Cache:
             copy_rows(bytes_of(records), here, bytes_of(tier.copy(slots[here])), None)
             found[here] = True
         self.store.read(records, skip=found)
-        records["weights"][records["step"] <= max(UNTRAINED, self.store.expired_through)] = 0
+        records["weights"][self.is_absent(records["step"])] = 0
         return records
+
+    def is_absent(self, steps: np.ndarray) -> np.ndarray:
+        """Whether rows of these steps count as none, being untrained or expired."""
+        return steps <= max(UNTRAINED, self.store.expired_through)

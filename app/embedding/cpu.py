@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.copying import AHEAD, copy_rows, expect
+from app.copying import AHEAD, address_of, copy_rows, expect
 from app.embedding.optimizers import Coefficients, Update, moments
 from app.embedding.reference import DeviceBags, TorchBackend, as_stored
 from app.embedding.rounding import GRIDS, round_array
 from app.embedding.tbe import has_fbgemm, tbe_pool
 from app.jit import kernel, vector_kernel
-from app.lanes import LANES, LANES_BYTES, address_of, each, load, plus_product, store
+from app.lanes import LANES, LANES_BYTES, each, load, plus_product, store
 from app.memory import lazy_zeros
 from app.parallel import spread
 

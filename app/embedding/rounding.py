@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.config.schema import LARGEST_WEIGHT
+from app.config.tables import LARGEST_WEIGHT
 from app.hashing import GOLDEN, MIX_FIRST, MIX_SECOND, U64, mix
 from app.jit import kernel
 

@@ -86,7 +86,8 @@ class Shard:
             for feature in bank.features
             if feature.table.admit_after > 1
         }
-        self._counts = {name: np.zeros(len(config.tables), np.int64) for name in COUNTERS}
+        self._guarded = [self.admissions.keys() & set(tables.tolist()) for tables in self._tables]
+        self._counts = {name: np.zeros(len(config.tables), np.int64) for name in _OF_A_STEP}
         self._in_flight: deque[Prefetched] = deque()
         self._cancelled, self._loaders = False, ThreadPoolExecutor(_LOADERS, "load")
         # Held while rows move. Prefetch lets go of it when it waits for a step, so that a snapshot can be taken.
@@ -176,12 +177,11 @@ class Shard:
 
     def begin(self, prefetched: Prefetched) -> None:
         """Settles which of the step's ids have a row. Only now, so that the lookahead has no say in it."""
-        for cache, lookup in zip(self.caches, prefetched.lookups, strict=True):
-            guarded = self.admissions.keys() & set(cache.bank.tables.tolist()) if self.admissions else set()
+        for cache, guarded, lookup in zip(self.caches, self._guarded, prefetched.lookups, strict=True):
             if not guarded and cache.store.expired_through < 0:
                 continue
             rows, steps = lookup.rows, cache.tier.steps[lookup.slots]
-            without_row, admitted = steps <= max(UNTRAINED, cache.store.expired_through), np.ones(len(rows), bool)
+            without_row, admitted = cache.is_absent(steps), np.ones(len(rows), bool)
             stale, counts = without_row & (steps != UNTRAINED), np.bincount(rows.row_of_id) if guarded else steps
             for table in guarded:
                 asking = np.flatnonzero(without_row & (rows.tables == table))
@@ -224,11 +224,9 @@ class Shard:
     def counters(self) -> np.ndarray:
         """Totals so far: [COUNTERS, tables]."""
         counts = {name: x if name == "lookups" else x * self._own_tables for name, x in self._counts.items()}
-        for cache in self.own_caches:
-            counts["rows"] = counts["rows"] + cache.census.rows
-        for cache in self.caches:
-            counts["ssd_read_bytes"] = counts["ssd_read_bytes"] + cache.store.read_bytes
-            counts["ssd_write_bytes"] = counts["ssd_write_bytes"] + cache.store.write_bytes
+        counts["rows"] = sum((cache.census.rows for cache in self.own_caches), np.zeros_like(counts["lookups"]))
+        counts["ssd_read_bytes"] = np.sum([cache.store.read_bytes for cache in self.caches], axis=0)
+        counts["ssd_write_bytes"] = np.sum([cache.store.write_bytes for cache in self.caches], axis=0)
         return np.stack([counts[name] for name in COUNTERS])
 
     def _tally(self, tables: np.ndarray) -> np.ndarray:

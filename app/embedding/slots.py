@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from app.copying import AHEAD, expect
+from app.copying import AHEAD, address_of, expect
 from app.hashing import U64, hash_key
 from app.jit import kernel
 from app.memory import lazy_zeros
-from app.storage.index import Index
+from app.storage.index import Index, as_keys
 
 MAX_SLOTS = 2**31 - 1
 _MAX_USES = 15
@@ -52,7 +52,7 @@ class Slots:
             self._hand = _choose(self._pins, self._uses, self._hand, victims)
             leaving, coming = (self.tables[victims], self.ids[victims]), (tables[len(empty) :], ids[len(empty) :])
             self._index.remove(*leaving)
-            _exchange_ghosts(self._ghosts, self._uses, victims, _hashes(*leaving), _hashes(*coming))
+            _exchange_ghosts(self._ghosts, self._uses, victims, *(_hashes(*as_keys(*x)) for x in (leaving, coming)))
             self._age(len(victims))
         self.filled, self.unpinned = self.filled + len(empty), self.unpinned - len(ids)
         return empty, victims
@@ -110,12 +110,8 @@ def _choose(pins: np.ndarray, uses: np.ndarray, hand: int, victims: np.ndarray) 
     return hand
 
 
-def _hashes(tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    return _hash_all(np.array(tables, np.int32), np.array(ids, np.int64))
-
-
 @kernel
-def _hash_all(tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
+def _hashes(tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
     hashes = np.empty(len(ids), np.int64)
     for i in range(len(ids)):
         hashes[i] = hash_key(np.int64(tables[i]), ids[i]) >> U64(1)
@@ -131,7 +127,7 @@ def _exchange_ghosts(
     for i in range(len(slots)):
         if i + AHEAD < len(slots):
             for hashes in (leaving, coming):
-                expect(np.int64(ghosts.ctypes.data) + (hashes[i + AHEAD] >> 16) % sets * 8, 8)
+                expect(address_of(ghosts) + (hashes[i + AHEAD] >> 16) % sets * 8, 8)
         first, before = (coming[i] >> 16) % sets * 4, 0
         for at in range(first, first + 4):
             if ghosts[at] & 0xFFF0 == coming[i] & 0xFFF0:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from app.collectives import Channel
-from app.config.schema import DataConfig
+from app.config.data import DataConfig
 from app.data.batch import NO_GROUP
 from app.errors import EmbankError
 from app.metrics.binary import BinaryMetrics

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.copying import copy_bytes
+from app.copying import address_of, copy_bytes
 from app.jit import kernel
-from app.lanes import LANES, LANES_BYTES, address_of, each, load, plus_product, store
+from app.lanes import LANES, LANES_BYTES, each, load, plus_product, store
 from app.models.layers import takes_kernels
 from app.parallel import spread
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from app.config.schema import MAX_TABLES, MAX_VECTOR
+from app.config.data import MAX_VECTOR
+from app.config.schema import MAX_TABLES
 from app.errors import InputError
 from app.proposal.roles import ID_WORDS, WEIGHT_WORDS, is_amount, reason_to_leave_out, transforms_for
 from app.proposal.sample import Sample

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from app.config.schema import DataConfig
+from app.config.data import DataConfig
 from app.data.arrays import is_list, is_readable, is_text, is_time, map_elements
 from app.data.columns import Column, Names, partition, partitions
 from app.data.formats.delimited import Delimited

@@ -9,8 +9,8 @@ import yaml
 
 from app.config import build_config
 from app.config.convert import to_location
+from app.config.data import DataConfig
 from app.config.fields import Location
-from app.config.schema import DataConfig
 from app.config.yaml_text import parse_yaml
 from app.data.discovery import list_files
 from app.errors import InputError

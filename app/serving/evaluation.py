@@ -54,4 +54,4 @@ def _held_out(model: Trained, config: Config) -> list[RowGroup]:
     run = replace(config.run, dir=Location(model.location), seed=stored["run"]["seed"])
     config = replace(config, data=data, run=run)
     paths = find_again(model.manifest.data, list_files("data.train", data.train), model.location)
-    return open_dataset(config, paths, config.fitted).eval
+    return open_dataset(config, paths).eval

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from numba import types
 
+from app.copying import address_of
 from app.jit import kernel
 from app.serving.description import Precision, Table, damaged, files_of
 from app.serving.table_files import decode, id_column, open_file, read_columns, row_bytes, vector_offsets
@@ -77,7 +78,7 @@ class TableLookup:
 
 @kernel
 def _read(descriptor: int, offsets: np.ndarray, places: np.ndarray, stored: np.ndarray) -> bool:
-    width, first = stored.shape[1], np.int64(stored.ctypes.data)
+    width, first = stored.shape[1], address_of(stored)
     for i in range(len(offsets)):
         if _pread(np.int32(descriptor), first + places[i] * width, width, offsets[i]) != width:
             return False

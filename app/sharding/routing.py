@@ -22,7 +22,6 @@ class Router:
         self._banks = plan.banks_on(channel.rank)
         self._tables = [bank.tables for bank in self._banks]
         features = plan.config.features
-        number_of = {feature.key: number for number, feature in enumerate(features)}
         self._table_of = np.array([feature.table_number for feature in features])
         self._owners = plan.owners(channel.rank)
         self._bank_of = np.zeros(len(features), np.int64)
@@ -31,7 +30,7 @@ class Router:
         for shard in range(plan.ranks):
             for bank_number, bank in enumerate(plan.banks_on(shard)):
                 stays_home = bank.replicated and shard != channel.rank
-                served = [] if stays_home else [number_of[feature.key] for feature in bank.features]
+                served = [] if stays_home else bank.columns
                 self._bank_of[served], self._column_on[served, shard] = bank_number, np.arange(len(served))
                 widths.append(len(served))
         self._widths = np.array(widths)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from app.copying import AHEAD, expect
+from app.copying import AHEAD, address_of, expect
 from app.hashing import U64, hash_key
 from app.jit import kernel
 from app.memory import map_pages
@@ -29,12 +29,12 @@ class Index:
 
     def get(self, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """Each key's number, or -1."""
-        return _get(self._entries, *_keys(tables, ids))
+        return _get(self._entries, *as_keys(tables, ids))
 
     def put(self, tables: np.ndarray, ids: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         """Returns the number that each key had before, or -1."""
         self.reserve(int(min(self._count + len(ids), self._most)))
-        before = _put(self._entries, *_keys(tables, ids), np.ascontiguousarray(numbers, np.int64))
+        before = _put(self._entries, *as_keys(tables, ids), np.ascontiguousarray(numbers, np.int64))
         self._count += int(np.count_nonzero(before < 0))
         return before
 
@@ -56,7 +56,7 @@ class Index:
             yield values[values > 0] - 1
 
     def remove(self, tables: np.ndarray, ids: np.ndarray) -> None:
-        self._count -= _remove(self._entries, *_keys(tables, ids))
+        self._count -= _remove(self._entries, *as_keys(tables, ids))
 
     def _allocate(self, size: int) -> None:
         self._pages = map_pages(size * _ENTRY.itemsize)
@@ -72,7 +72,7 @@ class Index:
             pages.madvise(mmap.MADV_DONTNEED, start * _ENTRY.itemsize, part.nbytes)
 
 
-def _keys(tables: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def as_keys(tables: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """One array type for every caller, so that each kernel is compiled once."""
     return np.require(tables, np.int32, ["C", "A", "W"]), np.require(ids, np.int64, ["C", "A", "W"])
 
@@ -95,7 +95,7 @@ def _find(entries: np.ndarray, table: int, row_id: int) -> int:
 def _look_ahead(entries: np.ndarray, tables: np.ndarray, ids: np.ndarray, i: int) -> None:
     if i + AHEAD < len(ids):
         home = _home(len(entries), np.int64(tables[i + AHEAD]), ids[i + AHEAD])
-        expect(np.int64(entries.ctypes.data) + home * entries.itemsize, 65)
+        expect(address_of(entries) + home * entries.itemsize, 65)
 
 
 @kernel

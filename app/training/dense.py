@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from app.checkpoint.dense_file import split_dense
+from app.checkpoint.dense_file import join_dense, split_dense
 from app.collectives import Channel
 from app.config import Config
 from app.errors import InputError
@@ -94,11 +93,9 @@ class DenseModel:
 
     def save(self) -> bytes:
         """The model and its optimizer's state, as safetensors."""
-        tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
-        for index, state in (self.optimizer.state_dict()["state"] if self.optimizer else {}).items():
-            tensors |= {f"optimizer/{key}/{self._names[index]}": value for key, value in state.items()}
-        # Copies, since safetensors refuses tensors that share memory, as tied weights do.
-        return safetensors.torch.save({name: x.to("cpu", copy=True).contiguous() for name, x in tensors.items()})
+        states = self.optimizer.state_dict()["state"] if self.optimizer else {}
+        named = {f"optimizer/{key}/{self._names[i]}": x for i, state in states.items() for key, x in state.items()}
+        return join_dense(self.model.state_dict(), named)
 
     def load(self, content: bytes, optimizer: str, strict: bool) -> None:
         """The learning rate stays the config's."""

@@ -30,8 +30,7 @@ class Step:
 class Copier:
     def __init__(self, plan: Plan, stream: Stream) -> None:
         self._stream = stream
-        number_of = {feature.key: number for number, feature in enumerate(plan.config.features)}
-        self._columns = [[number_of[feature.key] for feature in bank.features] for bank in plan.banks]
+        self._columns = [bank.columns for bank in plan.banks]
         self._is_mean = np.array([feature.table.pooling == "mean" for feature in plan.config.features])
 
     def __call__(self, share: Share) -> Step:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -62,7 +62,7 @@ def prepare_job(config: Config) -> Job:
         warm = find_warm_start(config, settings)
         fitted = warm.fitted(config) if warm else Fitted()
 
-    dataset = open_dataset(config, paths, fitted)
+    dataset = open_dataset(replace(config, fitted=fitted), paths)
     config = dataset.config
     settings[BAD_ROWS] = dataset.skipped_train_rows
     profile = take_profile(config, dataset.train, dataset.pretrained)

@@ -22,8 +22,7 @@ class SparseModel:
         self._banks, self._rank, self._trainers = plan.banks, channel.rank, trainers
         self._exchange, self._keys = Exchange(plan, channel, device), [feature.key for feature in plan.config.features]
         self._bank_keys = [feature.key for bank in plan.banks for feature in bank.features]
-        position = {key: number for number, key in enumerate(self._keys)}
-        self._positions = [torch.tensor([position[f.key] for f in bank.features], device=device) for bank in plan.banks]
+        self._positions = [torch.tensor(bank.columns, device=device) for bank in plan.banks]
 
     def pool(self, step: Step, round_: int) -> list[Tensor]:
         """The sums of this rank's bags in a round, for each bank."""

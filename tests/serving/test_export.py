@@ -24,6 +24,7 @@ from app.serving.table_files import Rows, write_file
 from app.serving.trained import Trained
 from app.tracking.mlflow_model import LoggedRun
 from app.tracking.mlflow_sink import MlflowSink
+from app.tracking.report import Report
 from tests.support.clicks import click_config, write
 from tests.support.plain import id_of
 from tests.support.ranks import train
@@ -134,7 +135,8 @@ def test_it_is_logged_to_its_run_and_loads_from_the_registry(shop, tmp_path, mon
     uri, run = f"sqlite:///{tmp_path}/mlflow.db", Trained.find(f"{shop.folder}/run").manifest.run
     with pytest.raises(InputError, match="does not have this run"):
         LoggedRun(uri, "embank", run)
-    (sink := MlflowSink(build_config(click_config("a")), uri, run)).close("FINISHED")
+    config = build_config(click_config("a"))
+    (sink := MlflowSink(config, uri, run, Report(config))).close("FINISHED")
     logged = LoggedRun(uri, "embank", run)
     assert logged.log_model(shop.folder / "export", 20, None) == f"runs:/{sink.run_id}/model"
     assert [logged.log_model(shop.folder / "export", 20, "it's") for _ in range(2)] == [

@@ -73,7 +73,7 @@ def dataset_of(path, data=None, tables=None, overrides=()):
         "train": {"batch_size": 10**7},
     }
     config = build_config(tree, overrides)
-    return open_dataset(config, list_files("data.train", config.data.train), config.fitted)
+    return open_dataset(config, list_files("data.train", config.data.train))
 
 
 def samples_in(dataset, training=True):

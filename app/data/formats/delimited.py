@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from app.config.schema import DataConfig
+from app.config.data import DataConfig
 from app.data.columns import Column, Names, loosely
 from app.data.discovery import reading
 from app.data.formats.cells import Cells

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from app.config.schema import DataConfig
+from app.config.data import DataConfig
 from app.data.discovery import reading
 from app.data.formats.delimited import Delimited
 from app.data.formats.json_lines import JsonLines

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from app.config.schema import DataConfig
+from app.config.data import DataConfig
 from app.data.columns import Column, Names
 from app.data.discovery import reading
 from app.data.formats.cells import SHORT_INTEGER, Reject, to_lists

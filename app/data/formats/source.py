@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from app.config.schema import DataConfig
+from app.config.data import DataConfig
 from app.data.columns import Column
 from app.data.records import Records, describe_fault
 from app.errors import InputError

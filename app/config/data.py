@@ -1,0 +1,71 @@
+"""The `data` section: which files and columns are read, and how."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from app.config.fields import Location, refuse_repeats, refuse_strangers, setting
+from app.errors import InputError
+
+MAX_BAG, MAX_VECTOR = 1_000_000, 65_536
+Transform = Literal["log1p", "standardise", "standardize"]
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train: list[Location] = setting("Files, folders or globs.")
+    label: str | list[str] = setting("The column to predict: 0/1, -1/1, true/false or yes/no. A list learns several.")
+    label_threshold: float | dict[str, float] | None = setting(
+        "A label is positive from this value up. A mapping sets it for some of several labels.", None
+    )
+    eval: list[Location] = setting("Data to score when training ends.", [])
+    holdout: float = setting("Without `eval`: the share of `train` to hold out, by `run.seed`.", 0.0, least=0, below=1)
+    dense: list[str] = setting("Columns of numbers or vectors, passed to the model. A null is 0.", [])
+    transforms: dict[str, Transform | list[Transform]] = setting(
+        "Per dense column: `log1p`, which keeps the sign, `standardise`, or `[log1p, standardise]`.", {}
+    )
+    sample_weight: str | None = setting("The column that weighs each sample's loss.", None)
+    group: str | None = setting("An id column, such as the user's. It adds grouped AUC to the metrics.", None)
+    list_separator: str | None = setting("Splits lists that are stored as text, such as `a|b`.", None)
+    columns: list[str] = setting("The names of all columns, for text that has no header.", [])
+    delimiter: str | None = setting("The character between a text file's cells. Default: found from its header.", None)
+    decimal: Literal[".", ","] | None = setting(
+        "A text file's decimal mark. Default: either between semicolons, else the point.", None
+    )
+    max_bad_rows: int = setting(
+        "Bad rows to skip, in `train` and `eval` together. Above 0, all rows are checked first.", 0, least=0, most=10**6
+    )
+    shuffle: bool = setting("False reads files in name order and rows in file order.", True)
+    window: int = setting(
+        "Samples that are decoded, and shuffled, together. It bounds the reader's memory.", 131_072, least=1
+    )
+    shuffle_streams: int = setting("Row groups that a shuffled window draws on at once.", 16, least=1, most=1024)
+    row_group_rows: int = setting("Rows in a row group, for files that are not Parquet.", 2**20, least=1)
+
+    def __post_init__(self) -> None:
+        if not self.train:
+            raise InputError("data.train is empty. Give it a file, a folder or a glob.")
+        if not self.labels:
+            raise InputError("data.label is empty. Name the column to predict.")
+        refuse_repeats("data.label", self.labels)
+        refuse_repeats("data.dense", self.dense)
+        refuse_strangers("data.transforms", self.transforms, "data.dense", self.dense)
+        if isinstance(self.label_threshold, dict):
+            refuse_strangers("data.label_threshold", self.label_threshold, "data.label", self.labels)
+        for name in self.transforms:
+            if (steps := self.transforms_of(name)) != sorted(set(steps)):
+                raise InputError(f"data.transforms.{name} is {steps}. Give each once, and log1p first.")
+        if self.holdout and self.eval:
+            raise InputError("data.holdout and data.eval are both set. Keep one.")
+        if self.delimiter and (len(self.delimiter.encode()) > 1 or self.delimiter in '"\r\n'):
+            raise InputError(f'data.delimiter is {self.delimiter!r}. Give one ASCII character, such as ";" or "\\t".')
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.label] if isinstance(self.label, str) else self.label
+
+    def threshold_of(self, label: str) -> float | None:
+        return self.label_threshold.get(label) if isinstance(self.label_threshold, dict) else self.label_threshold
+
+    def transforms_of(self, column: str) -> list[str]:
+        given = self.transforms.get(column, [])
+        return [name.replace("standardize", "standardise") for name in ([given] if isinstance(given, str) else given)]
