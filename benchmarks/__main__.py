@@ -4,13 +4,14 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import scale, throughput
+from benchmarks import scale, throughput, watching
 
 GROUPS = {
     group.__name__: group
     for group in (
         *(throughput.headline, throughput.flat, throughput.narrow),
         *(scale.large, scale.samples, scale.tables, scale.start),
+        *(watching.logging, watching.starved),
     )
 }
 
