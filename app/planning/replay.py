@@ -50,6 +50,8 @@ class Replay:
         trust = counts * self._share / (counts * self._share + 1000 * (1 - self._share) + 1e-9)
         self.used = forecast.used * (1 - trust + trust * counts / np.maximum(so_far, 1e-9))
         """Each table's distinct rows in the run."""
+        if profile.sampled == profile.samples:
+            self.used = np.minimum(self.used, profile.seen.sum(axis=1))
 
     def traffic(self, rank: int, cache_size: int) -> Traffic:
         """Steps past the replay follow the forecast, scaled by how it compared with the replay's second half."""
@@ -67,8 +69,12 @@ class Replay:
             for steps in (half, self.steps, forecast.steps)
         )
         doubt = 100 / self._share
-        correction = np.clip((replayed[1, 0] + doubt) / (late[0] - early[0] + doubt), 0.5, 2)
-        return Traffic(*(replayed.sum(axis=0) + np.maximum(whole - late, 0) * correction))
+        ratio = (replayed[1, 0] + doubt) / (late[0] - early[0] + doubt)
+        later = np.maximum(whole - late, 0) * np.clip(ratio, 0.5, 2)
+        # The forecast does not see that shuffling spreads a burst of one id over many steps. The replay's pace does.
+        bursty = (ratio > 2) & (replayed[1, 1] > 0)
+        later[:2, bursty] = replayed[1, :2][:, bursty] * (forecast.steps - self.steps) / (self.steps - half)
+        return Traffic(*(replayed.sum(axis=0) + later))
 
     def _use(self, slots: Slots, evicted_before: Index, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
         found = slots.find(tables, ids)

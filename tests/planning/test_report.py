@@ -47,7 +47,9 @@ def two_tables(folder, skew=1.2, samples=60_000):
     }
 
 
-def test_hit_rates_and_disk_on_movielens(movielens, tmp_path):
+@pytest.mark.parametrize("replayed", [2000, 40])
+def test_hit_rates_and_disk_on_movielens(movielens, tmp_path, monkeypatch, replayed):
+    monkeypatch.setattr(replay, "_MOST_STEPS", replayed)
     assert_predicted(movielens, tmp_path / "run", "storage.cache_size=128KiB", "model.options={bottom: [], top: []}")
 
 
