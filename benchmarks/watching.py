@@ -15,7 +15,7 @@ from benchmarks.runs import embank
 from benchmarks.workload import Workload
 
 SUMMING = "model={name: 'benchmarks.scale:Summing'}"
-_SETTLE_SECONDS, _WINDOW_SECONDS = 15, 120  # The report is made once a minute.
+_SETTLE_SECONDS, _WINDOW_SECONDS = 15, 120  # Tables are logged every 40 s, and the report every minute.
 
 
 def _cpu_seconds(driver, worker):
@@ -62,7 +62,8 @@ def logging(folder, steps, repeats):
         for name, tables in (("many", {}), ("one", one))
     )
     parts = ", ".join(f"{role} {many[role]:.1%} against {few[role]:.1%}" for role in ("driver", "mailbox", "Ray"))
-    cost = many["driver"] + many["mailbox"] + max(many["Ray"] - few["Ray"], 0)
+    # All of the driver's time counts. The mailbox and Ray are there whether or not anything is logged.
+    cost = many["driver"] + sum(max(many[role] - few[role], 0) for role in ("mailbox", "Ray"))
     yield "Logging 200 tables", "under 2% of the machine", f"{cost:.1%} (beside one table: {parts})"
 
 

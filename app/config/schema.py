@@ -160,7 +160,11 @@ class MlflowConfig:
         None,
     )
     experiment: str = setting("Created if it does not exist.", "embank")
-    every_seconds: float = setting("How often rates and per-table metrics are logged.", 5, least=0)
+    every_seconds: float | None = setting(
+        "How often rates and per-table metrics are logged. Default: 5, or 0.2 for each table if that is more.",
+        None,
+        least=0,
+    )
 
 
 @dataclass(frozen=True)
@@ -225,6 +229,12 @@ class Config:
     @property
     def micro_batches(self) -> int:
         return self.cluster.max_workers * self.train.accumulation_steps
+
+    @property
+    def logging_seconds(self) -> float:
+        """MLflow spends about 2 ms of CPU on a table's points."""
+        given = self.mlflow.every_seconds
+        return max(5, len(self.tables) / 5) if given is None else given
 
     @property
     def run_dir(self) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from app.sizes import format_size
+from app.tracking.curves import Curve
 
 Point = tuple[float, float]
 
@@ -33,14 +34,13 @@ def over_steps(points: Sequence[Point], first_step: int, last_step: int) -> Char
     margin = (max(values) - min(values)) / 10 or 0.01
     low, high = max(min(values) - margin, 0), max(values) + margin
     x, y = _scale(first_step, last_step), _scale(high, low)
-    dots = [Dot(x(step), y(value), f"step {step:,.0f}: {value:.4f}") for step, value in points]
+    dots = [Dot(x(step), y(value), f"{value:.4f} at step {step:,.0f}") for step, value in points]
     return Chart(dots, (f"step {first_step:,}", f"{last_step:,}"), (f"{low:.3f}", f"{high:.3f}"))
 
 
-def over_cache_sizes(curve: Sequence[dict], cache_size: int, measured: float | None) -> Chart | None:
-    """The planner's hit rates, on a logarithmic axis, beside the one that was measured."""
-    points = [(point["cache_size"], point["hit_rate"]) for point in curve if point["hit_rate"] is not None]
-    if not points:
+def over_cache_sizes(curve: Curve, cache_size: int, measured: float | None) -> Chart | None:
+    """Predicted hit rates, on a logarithmic axis, beside the one that was measured."""
+    if not (points := list(curve.items())):
         return None
     low, high = min(points[0][0], cache_size), max(points[-1][0], cache_size)
     if high > points[-1][0]:

@@ -136,3 +136,7 @@ def hit_rate(counts: Counts, tier: str = "") -> float | None:
     """`tier` is "host_" for the second cache."""
     hits, misses = (counts.get(f"{tier}cache_{outcome}", 0) for outcome in ("hits", "misses"))
     return hits / (hits + misses) if hits + misses else None
+
+
+def summed(tables: dict[str, Counts]) -> Counts:
+    return {key: sum(counts[key] for counts in tables.values()) for key in next(iter(tables.values()), {})}

@@ -13,6 +13,7 @@ TimedPoint = tuple[str, float, int, int]
 
 BATCH_METRICS, _BATCH_PARAMS, _MAX_TAG = 1000, 100, 5000  # MLflow's limits
 RUN_TAG = "embank.run"
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # Or the UI opens its pages for LLMs.
 _ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     # The client would retry for minutes. The sink does the retrying, and can be told to stop.
@@ -46,7 +47,8 @@ class MlflowRun:
         if found := find_run(client, known, run):
             client.update_run(found.info.run_id, status="RUNNING")
         else:
-            number = known.experiment_id if known else client.create_experiment(experiment, _artifacts(uri, experiment))
+            number = known and known.experiment_id
+            number = number or client.create_experiment(experiment, _artifacts(uri, experiment), _EXPERIMENT_TAGS)
             found = client.create_run(number, tags={RUN_TAG: run}, run_name=name)
         self.id, self._before = found.info.run_id, found.data
         page = f"{without_credentials(uri).rstrip('/')}/#/experiments/{found.info.experiment_id}/runs/{self.id}"

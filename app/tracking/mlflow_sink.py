@@ -41,7 +41,7 @@ class MlflowSink:
         self.link: str | None = None
         """The run's page, on a server."""
         self._config, self._uri, self._name, self._page, self._patience = config, uri, run, page, patience
-        self._series = Series(config.mlflow.every_seconds)
+        self._series = Series(config.logging_seconds)
         self._points: deque[TimedPoint] = deque(maxlen=_MAX_QUEUED)
         self._errands: deque[Callable[[MlflowRun], None]] = deque()
         self._uploaded: dict[str, str] = {}
@@ -83,7 +83,7 @@ class MlflowSink:
                     self._retrying(partial(self._errands.popleft(), run))
                 batch = [self._points.popleft() for _ in range(min(len(self._points), BATCH_METRICS))]
                 self._retrying(partial(run.log_metrics, run.unsent(batch)))
-                if time.monotonic() - self._uploaded_at > report.REFRESH_SECONDS and not self._closing.is_set():
+                if self._page.is_stale(self._uploaded_at) and not self._closing.is_set():
                     self._upload(run)
             self._retrying(lambda: run.end(self._status))
             self._upload(run)

@@ -1,9 +1,11 @@
 """Tags that say which code and which data a run came from."""
 
+import getpass
 import hashlib
 import json
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -18,6 +20,9 @@ def code_tags() -> dict[str, str]:
     for file in sorted(_PACKAGE.rglob("*.py")):
         digest.update(file.read_bytes())
     tags = {"embank.source_sha256": digest.hexdigest()[:16], **_installed()}
+    tags |= {"mlflow.source.name": "embank train", "mlflow.source.type": "LOCAL"}
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        tags["mlflow.user"] = getpass.getuser()
     if commit := _git("rev-parse", "HEAD"):
         tags["mlflow.source.git.commit"] = commit
         tags["mlflow.source.git.dirty"] = str(bool(_git("status", "--porcelain", "--untracked-files=no"))).lower()

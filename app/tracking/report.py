@@ -1,6 +1,8 @@
 """A run on one HTML page, which needs no scripts and no other file."""
 
+import math
 import threading
+import time
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -15,10 +17,12 @@ from app.sizes import format_size
 from app.stopwatch import shares_of, slowest_rank
 from app.text_tables import percent, rank_span
 from app.tracking import charts
-from app.tracking.events import Counts, Evaluated, Event, Planned, Progress, Saved, Started, Summary, hit_rate
+from app.tracking.curves import corrected_curve
+from app.tracking.events import Counts, Evaluated, Event, Planned, Progress, Saved, Started, Summary, hit_rate, summed
 from app.uris import last_part, without_credentials
 
-NAME, REFRESH_SECONDS = "report.html", 60
+NAME = "report.html"
+_SOONEST_SECONDS, _LATEST_SECONDS = 5, 60
 _MOST_POINTS, _MOST_RANKS = 400, 16
 _STATUSES = {"RUNNING": "Running", "FINISHED": "Finished", "FAILED": "Failed", "KILLED": "Stopped"}
 
@@ -30,6 +34,7 @@ class Report:
         self.outlook: dict[str, Any] = {}
         self._config, self._status, self._lock = config, "RUNNING", threading.Lock()
         self._started: Started | None = None
+        self._started_at = math.inf
         self._progress: Progress | None = None
         self._summary: Summary | None = None
         self._saved_step: int | None = None
@@ -42,6 +47,7 @@ class Report:
                     self.outlook = event.outlook
                 case Started():
                     self._started, self._progress, self._saved_step = event, None, event.checkpoint_step
+                    self._started_at = time.monotonic()
                     self._losses.add(event.step, event.losses)
                 case Progress():
                     self._progress = event
@@ -57,6 +63,11 @@ class Report:
     def close(self, status: str) -> None:
         self._status = status
 
+    def is_stale(self, rendered_at: float) -> bool:
+        """A copy lasts as long as the attempt had run when it was made, so that a young run's is fresh."""
+        lasts = min(max(rendered_at - self._started_at, _SOONEST_SECONDS), _LATEST_SECONDS)
+        return time.monotonic() - rendered_at > lasts
+
     def render(self) -> str | None:
         """None until the workers have started."""
         with self._lock:
@@ -70,9 +81,8 @@ class Report:
         times = summary.stage_seconds if summary else progress.times if progress else []
         rate = (progress.samples - started.samples) / progress.seconds if progress else None
         losses, tables = self._losses.points(), (summary or latest).tables
-        steps = int(losses[0][0]) if losses else 0, max(latest.step, self._losses.last_step)
+        steps = self._losses.first_step, max(latest.step, self._losses.last_step)
         aucs = [(step, auc) for step, auc in sorted(self._aucs.items()) if auc is not None]
-        totals = {key: sum(counts[key] for counts in tables.values()) for key in next(iter(tables.values()), {})}
         rows = [self._row(name, counts, self.outlook["tables"][name]) for name, counts in tables.items()]
         return {
             "name": last_part(self._config.run_dir),
@@ -92,7 +102,7 @@ class Report:
             "auc": charts.over_steps(aucs, min(steps[0], int(aucs[0][0])) if aucs else 0, steps[1]),
             "ranks": self._ranks(started, times),
             "rank_count": len(times),
-            "all_tables": self._row("", totals, self.outlook) if totals else None,
+            "all_tables": self._row("", summed(tables), self.outlook) if tables else None,
             "tables": sorted(rows, key=lambda row: -row["ssd_read_bytes"] - row["ssd_write_bytes"]),
         }
 
@@ -107,7 +117,8 @@ class Report:
         ]
 
     def _row(self, name: str, counts: Counts, planned: dict[str, Any]) -> dict[str, Any]:
-        curve = charts.over_cache_sizes(planned["hit_rates"], self.outlook["cache_size"], hit_rate(counts))
+        size = self.outlook["cache_size"]
+        curve = charts.over_cache_sizes(corrected_curve(planned, size, counts), size, hit_rate(counts))
         place = f"{planned['sharding']} {rank_span(planned['ranks'])}" if "ranks" in planned else ""
         return {**counts, "name": name, "place": place, "hit_rate": hit_rate(counts), "curve": curve}
 
@@ -116,7 +127,7 @@ class _Thinned:
     """Means of a value over stretches of steps, which double in length so that there are never many."""
 
     def __init__(self) -> None:
-        self.last_step, self._width = 0, 1
+        self.first_step, self.last_step, self._width = 0, 0, 1
         self._means: list[charts.Point] = []
         self._open: list[charts.Point] = []
 
@@ -125,7 +136,7 @@ class _Thinned:
         for step, value in enumerate(values, last_step - len(values) + 1):
             if step <= self.last_step:
                 continue
-            self.last_step = step
+            self.first_step, self.last_step = self.first_step or step, step
             self._open.append((step, value))
             if len(self._open) == self._width:
                 self._means.append(_mean(self._open))

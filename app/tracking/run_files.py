@@ -59,8 +59,7 @@ class RunFiles:
                 if (status := self._status) is not written:
                     self._write("status.json", _encode(status), durable=False)
                     written = status
-                due = closing or time.monotonic() - reported_at > report.REFRESH_SECONDS
-                if due and (page := self._page.render()):
+                if (closing or self._page.is_stale(reported_at)) and (page := self._page.render()):
                     reported_at = time.monotonic()
                     self._write(report.NAME, page.encode(), durable=False)
 

@@ -6,7 +6,8 @@ from typing import Any
 from app.config import Config
 from app.sizes import format_size
 from app.stopwatch import COMPUTE, EXCHANGE, Times, shares_of, slowest_rank
-from app.tracking.events import Counts, Diagnosis
+from app.tracking.curves import Curve, corrected_curve
+from app.tracking.events import Counts, Diagnosis, hit_rate, summed
 from app.training.job import Job
 
 _NOTABLE = 0.15
@@ -33,8 +34,8 @@ def diagnose(job: Job, outlook: dict[str, Any], times: Times, tables: dict[str, 
     """`times` and `tables` cover the steps after the warm-up. `outlook` is the planner's report."""
     if not times:
         return None
-    config, rank = job.config, slowest_rank(times)
-    stages = shares_of(times[rank])
+    config, workers = job.config, len(times) - job.config.cluster.shard_actors
+    ranks, stages = _slowest(times, workers)
     causes = {cause: sum(stages[stage] for stage in own) for cause, own in _CAUSES.items()}
     cause = max(causes, key=causes.__getitem__)
     if (share := causes[cause]) < _NOTABLE:
@@ -43,13 +44,35 @@ def diagnose(job: Job, outlook: dict[str, Any], times: Times, tables: dict[str, 
         case "cache":
             verdict = _cache(config, outlook, tables, share)
         case "reading":
-            verdict = _reading(len(job.train), len(times) - config.cluster.shard_actors, share)
+            verdict = _reading(len(job.train), workers, share)
         case "compute":
             verdict = _compute(config, stages, share, gpu)
         case _:
             verdict = _overhead(config, cause, share)
-    finding = f"{f'Rank {rank}, the slowest,' if len(times) > 1 else 'Training'} {verdict.finding}."
-    return Diagnosis(cause, share, rank, finding, verdict.advice, verdict.table, verdict.settings)
+    rank = max(ranks, key=lambda rank: sum(times[rank][stage] for stage in _CAUSES.get(cause, COMPUTE)))
+    if len(ranks) > 1:
+        who = f"Ranks {min(ranks)} and {max(ranks)}, the slowest worker and shard,"
+    else:
+        who = f"Rank {rank}, the slowest," if len(times) > 1 else "Training"
+    return Diagnosis(cause, share, rank, f"{who} {verdict.finding}.", verdict.advice, verdict.table, verdict.settings)
+
+
+def _slowest(times: Times, workers: int) -> tuple[list[int], dict[str, float]]:
+    """The ranks that set the pace, and their shares of the time.
+
+    Workers and shard actors take turns, so what one kind spends in the exchange is partly the other kind's work.
+    """
+    rank = slowest_rank(times)
+    stages = shares_of(times[rank])
+    if workers == len(times):
+        return [rank], stages
+    partner = slowest_rank(times[:workers]) if rank >= workers else workers + slowest_rank(times[workers:])
+    awaited = {stage: share for stage, share in shares_of(times[partner]).items() if stage in ("prefetch", *COMPUTE)}
+    overlap = min(stages[EXCHANGE] / (sum(awaited.values()) or 1), 1)
+    for stage, share in awaited.items():
+        stages[stage] += overlap * share
+        stages[EXCHANGE] -= overlap * share
+    return [rank, partner], stages
 
 
 def _cache(config: Config, outlook: dict[str, Any], tables: dict[str, Counts], share: float) -> _Verdict:
@@ -61,12 +84,12 @@ def _cache(config: Config, outlook: dict[str, Any], tables: dict[str, Counts], s
     part = traffic[table] / sum(traffic.values())
     finding = f"waited on SSD {share:.0%} of the time, {'mostly' if part > 0.5 else 'most of all'} for the table"
     finding += f" {table!r} ({part:.0%} of the traffic)"
-    evicts = any(counts["evictions"] for counts in tables.values())
-    if evicts and (point := _larger_cache(outlook, share)):
-        setting = f"storage.cache_size={format_size(point['cache_size'])}"
-        spared = 1 - (1 - point["hit_rate"]) / (1 - outlook["hit_rate"])
+    now, counts = outlook["cache_size"], summed(tables)
+    if counts["evictions"] and (larger := _larger_cache(corrected_curve(outlook, now, counts), now, counts, share)):
+        size, spared = larger
+        setting = f"storage.cache_size={format_size(size)}"
         advice = f"{setting} should {'end' if spared >= share else 'shorten'} that wait, with about {spared:.0%} fewer"
-        if point["cache_size"] <= outlook["most_cache_size"]:
+        if size <= outlook["most_cache_size"]:
             return _Verdict(finding, f"{advice} misses.", [setting], table)
         more = "That is over half of a shard's free memory, so add machines, or set embedding.dtype=bfloat16."
         return _Verdict(finding, f"{advice} misses. {more}", [], table)
@@ -77,16 +100,17 @@ def _cache(config: Config, outlook: dict[str, Any], tables: dict[str, Counts], s
     return _Verdict(finding, f"{first_uses} Put storage.dir on a faster local disk, or add machines.", [], table)
 
 
-def _larger_cache(outlook: dict[str, Any], waited: float) -> dict[str, Any] | None:
-    """The smallest whose misses fit in half of the time that was not spent waiting, or else the nearly best."""
-    points = [point for point in outlook["hit_rates"] if point["cache_size"] > outlook["cache_size"]]
-    if not points or outlook["hit_rate"] is None:
-        return None
-    now, fewest = 1 - outlook["hit_rate"], 1 - max(point["hit_rate"] for point in points)
-    if fewest >= 0.9 * now:
+def _larger_cache(curve: Curve, size_now: int, counts: Counts, waited: float) -> tuple[int, float] | None:
+    """The smallest whose misses fit in half of the time that was not spent waiting, or else the nearly best.
+
+    Returns its size, and the share of the misses that it spares.
+    """
+    misses = {size: 1 - rate for size, rate in curve.items() if size > size_now}
+    now = 1 - (hit_rate(counts) or 0)
+    if not misses or (fewest := min(misses.values())) >= 0.9 * now:
         return None
     allowed = max(now * (1 - waited) / 2, fewest + 0.1 * (now - fewest))
-    return next(point for point in points if 1 - point["hit_rate"] <= allowed)
+    return next((size, 1 - missed / now) for size, missed in misses.items() if missed <= allowed)
 
 
 def _reading(groups: int, workers: int, share: float) -> _Verdict:
@@ -137,6 +161,7 @@ def _overhead(config: Config, cause: str, share: float) -> _Verdict:
     if config.train.accumulation_steps > 1:
         setting = "train.accumulation_steps=1"
         return _Verdict(finding, f"{setting} makes fewer exchanges, if memory allows.", [setting])
-    advice = "On one machine, lower cluster.workers. Across machines, raise train.batch_size"
+    fewer = "cluster.shard_actors" if config.cluster.shard_actors else "cluster.workers"
+    advice = f"On one machine, lower {fewer}. Across machines, raise train.batch_size"
     halve = ", or set train.wire_dtype=bfloat16" * (config.train.wire_dtype == "float32")
     return _Verdict(finding, f"{advice}{halve}.")

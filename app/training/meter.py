@@ -42,7 +42,7 @@ class Meter:
     ) -> None:
         self._config, self._shard, self._stopwatch = config, shard, world.stopwatch
         self._channel, self._emit, self._before = channel, emit, before
-        self._interval = min(1.0, config.mlflow.every_seconds)
+        self._interval = min(1.0, config.logging_seconds)
         self.step, self._samples, self._rate = before.step, before.samples, before.samples_per_second
         self._losses, self._unreported = deque(before.losses, _KEPT_LOSSES), list[float]()
 

@@ -53,8 +53,8 @@ def launch(job: Job, name: str, placement: Placement, send: Callable[[Event], No
     config, cluster = job.config, job.config.cluster
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     beside_driver = ray.remote(Mailbox).options(name=f"{name}-mailbox", num_cpus=0, scheduling_strategy=here)
-    mailbox = beside_driver.remote(cluster.max_restarts)
-    shards = start_shard_actors(job, name, mailbox)
+    mailbox = beside_driver.remote(cluster.max_restarts, job if cluster.shard_actors else None)
+    shards = start_shard_actors(cluster, name, mailbox)
     elastic = cluster.min_workers < cluster.max_workers
     trainer = _Trainer(
         functools.partial(run_worker, Assignment(job, placement.cpus, os.getcwd(), mailbox, shards)),

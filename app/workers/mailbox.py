@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
+from typing import Any
 
 from app.errors import EmbankError, TransientError
 from app.tracking.events import Event, Saved, Started
@@ -30,7 +31,8 @@ class News:
 
 
 class Mailbox:
-    def __init__(self, max_restarts: int) -> None:
+    def __init__(self, max_restarts: int, job: Any = None) -> None:
+        self._job = job
         self._events: list[Event] = []
         self._failure: EmbankError | None = None
         self._max_restarts, self._fruitless, self._checkpoint_step = max_restarts, 0, 0
@@ -39,6 +41,10 @@ class Mailbox:
         self._heard = time.monotonic()
         self._sightings: dict[int, tuple[Sighting, float]] = {}
         self._shard_hosts: dict[int, str] = {}
+
+    def job(self) -> Any:
+        """For the shard actors. Ray cannot be sure to rebuild an actor whose own arguments are this large."""
+        return self._job
 
     def shard_hosts(self, shard: int, host: str) -> dict[int, str]:
         """Of the shard actors that have started so far."""

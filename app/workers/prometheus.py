@@ -16,22 +16,24 @@ class PrometheusSink:
 
     def __init__(self, run: str) -> None:
         self._run, self._gauges = run, dict[str, Gauge]()
+        self._standing: dict[tuple[str, str], float] = {}  # Ray drops a gauge that is not set again within seconds.
 
     def send(self, event: Event) -> None:
         readings = []
         match event:
             case Started():
                 self._rates = Rates(event, _EVERY_SECONDS)
-                readings.append(Reading("cluster", None, "world_size", len(event.workers)))
+                self._standing["cluster", "world_size"] = len(event.workers)
             case Progress():
                 own = {"step": event.step, "steps": event.steps, "loss": fmean(event.losses)}
-                readings += [Reading("train", None, name, value) for name, value in own.items()]
-                readings += self._rates.readings(event)
+                self._standing |= {("train", name): value for name, value in own.items()}
+                readings = self._rates.readings(event)
             case Saved():
-                readings.append(Reading("train", None, "checkpoint_step", event.step))
+                self._standing["train", "checkpoint_step"] = event.step
             case Evaluated(metrics=metrics) | Summary(eval=metrics) if metrics:
-                scores = {name: metrics[name] for name in ("auc", "logloss") if metrics[name] is not None}
-                readings += [Reading("eval", None, name, value) for name, value in scores.items()]
+                known = [name for name in ("auc", "logloss") if metrics[name] is not None]
+                self._standing |= {("eval", name): metrics[name] for name in known}
+        readings += [Reading(family, None, name, value) for (family, name), value in self._standing.items()]
         for reading in readings:
             self._set(reading)
 

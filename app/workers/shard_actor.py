@@ -11,6 +11,7 @@ import torch
 
 from app.background import in_background
 from app.checkpoint.mirror import Mirror
+from app.config.schema import ClusterConfig
 from app.errors import EmbankError
 from app.planning.placement import make_plan
 from app.sharding.plan import Topology
@@ -25,10 +26,9 @@ _MOST_NAMED = 8
 
 
 class ShardActor:
-    def __init__(self, number: int, job: list[Any], mailbox: Any) -> None:
-        """`job` holds a reference, which keeps the arguments small enough for Ray to rebuild the actor from."""
+    def __init__(self, number: int, mailbox: Any) -> None:
         self._number, self._attempt = number, 0
-        self._tables = _tables_of(number, ray.get(job[0]), mailbox)
+        self._tables = _tables_of(number, ray.get(mailbox.job.remote()), mailbox)
         self._cleanup = ExitStack()
         self._mirror: Mirror | None = None
         self._supervisor: Supervisor | None = None
@@ -80,12 +80,11 @@ def _tables_of(number: int, job: Job, mailbox: Any) -> list[str]:
     return [name for table, name in enumerate(job.config.tables) if plan.holds(topology.shards[number], table)]
 
 
-def start_shard_actors(job: Job, run_name: str, mailbox: Any) -> list[Any]:
+def start_shard_actors(config: ClusterConfig, run_name: str, mailbox: Any) -> list[Any]:
     """The driver owns them, so they end with the job. They reserve only what the config names."""
-    config = job.config.cluster
     if not config.shard_actors:
         return []
-    resources, stored = dict(config.shard_resources), [ray.put(job)]
+    resources = dict(config.shard_resources)
     options = {
         "num_cpus": resources.pop("CPU", 0),
         "num_gpus": resources.pop("GPU", 0),
@@ -98,6 +97,6 @@ def start_shard_actors(job: Job, run_name: str, mailbox: Any) -> list[Any]:
         "max_task_retries": -1,
     }
     return [
-        ray.remote(ShardActor).options(name=f"{run_name}-shard-{number}", **options).remote(number, stored, mailbox)
+        ray.remote(ShardActor).options(name=f"{run_name}-shard-{number}", **options).remote(number, mailbox)
         for number in range(config.shard_actors)
     ]

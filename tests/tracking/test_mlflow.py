@@ -35,6 +35,11 @@ def progress(step, hits, misses, names=("t",), losses=1):
     return Progress(step, 9999, 10 * step, 2.0 * step, [0.5] * losses, times, tables)
 
 
+@pytest.mark.parametrize(("tables", "given", "seconds"), [(25, "null", 5), (200, "null", 40), (200, 2, 2)])
+def test_many_tables_are_logged_less_often_unless_the_config_says(tables, given, seconds):
+    assert config_with([f"t{n}" for n in range(tables)], f"mlflow.every_seconds={given}").logging_seconds == seconds
+
+
 def test_rates_cover_the_time_since_they_were_last_logged():
     series = Series(every_seconds=4)
     series.points(started())

@@ -89,6 +89,15 @@ def test_every_stage_leads_to_a_setting(tree, tmp_path, stage, bottleneck, setti
     assert setting in found.advice
 
 
+def test_a_worker_s_wait_for_its_shard_actor_is_put_down_to_what_that_does(tree, tmp_path):
+    job = prepare_job(build_config(tree, [f"run.dir={tmp_path}/run", "cluster.shard_actors=2"]))
+    own = {"dense": 51, "exchange": 49}, {"pool": 9, "exchange": 91}, {"pool": 14, "prefetch": 22, "exchange": 64}
+    times = [dict.fromkeys(STAGES, 0.0) | seconds for seconds in own]
+    found = diagnose(job, {}, times, {"item": {"ssd_read_bytes": 0, "ssd_write_bytes": 0}}, gpu=False)
+    assert (found.bottleneck, found.share, found.rank) == ("cache", pytest.approx(0.22), 2)
+    assert found.finding.startswith("Ranks 0 and 2, the slowest worker and shard, waited 22%")
+
+
 def test_a_finished_run_that_is_run_again_has_no_diagnosis(tree, tmp_path):
     first, again = (train(tree, f"run.dir={tmp_path}/run", "train.max_steps=2") for _ in range(2))
     assert (first.summary.diagnosis is None, again.summary.diagnosis is None) == (False, True)

@@ -124,9 +124,12 @@ def test_a_job_is_watched_from_ray_prometheus_and_mlflow_then_stalls_and_is_stop
 
         status, log = run.read("status.json"), dashboard.log("watched")
         assert f"The same command resumes after step {status['step']}." in log
+        assert not re.search("Traceback|ERROR", log), log
         assert dashboard.train_run()["status"] == "ABORTED"
         client = MlflowClient(uri)
-        (logged,) = client.search_runs([client.get_experiment_by_name("embank").experiment_id])
+        experiment = client.get_experiment_by_name("embank")
+        assert experiment.tags["mlflow.experimentKind"] == "custom_model_development"
+        (logged,) = client.search_runs([experiment.experiment_id])
         for table, name in itertools.product(tree["tables"], ("hit_rate", "rows", "ssd_read_bytes", "evictions")):
             history = client.get_metric_history(logged.info.run_id, f"table/{safe_name(table)}/{name}")
             values, value = [point.value for point in history], scraped[f"ray_embank_table_{name}", table]
