@@ -16,14 +16,15 @@ from benchmarks.workload import Workload
 
 SUMMING = "model={name: 'benchmarks.scale:Summing'}"
 _SETTLE_SECONDS, _WINDOW_SECONDS = 15, 120  # Tables are logged every 40 s, and the report every minute.
+_CARRIERS = {"ray::Mailbox": "mailbox", "ray::DashboardAgent": "metrics agent"}
 
 
 def _cpu_seconds(driver, worker):
     seconds = Counter()
     for process in (driver, *driver.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
-            name = " ".join(process.cmdline())
-            role = {driver.pid: "driver", worker: "worker"}.get(process.pid, "mailbox" if "Mailbox" in name else "Ray")
+            name = " ".join(process.cmdline()[:1])
+            role = {driver.pid: "driver", worker: "worker"}.get(process.pid) or _CARRIERS.get(name.strip(), "other Ray")
             seconds[role] += sum(process.cpu_times()[:2])
     return seconds
 
@@ -61,9 +62,9 @@ def logging(folder, steps, repeats):
         _shares_of_machine(workload.config(data, folder / name) | tables, folder / name)
         for name, tables in (("many", {}), ("one", one))
     )
-    parts = ", ".join(f"{role} {many[role]:.1%} against {few[role]:.1%}" for role in ("driver", "mailbox", "Ray"))
-    # All of the driver's time counts. The mailbox and Ray are there whether or not anything is logged.
-    cost = many["driver"] + sum(max(many[role] - few[role], 0) for role in ("mailbox", "Ray"))
+    parts = ", ".join(f"{role} {many[role]:.1%} against {few[role]:.1%}" for role in sorted(many))
+    # All of the driver's time counts. The processes that carry the metrics are there whether or not anything is logged.
+    cost = many["driver"] + sum(max(many[role] - few[role], 0) for role in _CARRIERS.values())
     yield "Logging 200 tables", "under 2% of the machine", f"{cost:.1%} (beside one table: {parts})"
 
 

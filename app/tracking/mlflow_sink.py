@@ -24,6 +24,7 @@ from app.uris import last_part, without_credentials
 T = TypeVar("T")
 _MAX_QUEUED = 500_000
 _RETRY_SECONDS = 2
+_LONGEST_PAUSE = 5  # A request costs as much as some 40 points.
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class MlflowSink:
         self._errands: deque[Callable[[MlflowRun], None]] = deque()
         self._uploaded: dict[str, str] = {}
         self._uploaded_at = -math.inf
-        self._closing = threading.Event()
+        self._closing, self._wake = threading.Event(), threading.Event()
         self._failing = self._uploads_failing = False
         self._thread = threading.Thread(target=self._run, name="mlflow", daemon=True)
         self._thread.start()
@@ -62,10 +63,12 @@ class MlflowSink:
                 self.tag({"embank.bottleneck": found.bottleneck, "embank.diagnosis": f"{found.finding} {found.advice}"})
             case Interrupted():
                 self._errands.append(lambda run: run.end("KILLED"))
+                self._wake.set()  # Ray may kill the driver in 3 s.
 
     def close(self, status: str) -> None:
         self._status = status
         self._closing.set()
+        self._wake.set()
         self._thread.join(self._patience)
         if self._thread.is_alive() or self._failing:
             log.warning("MLflow at %s did not get all of this run's metrics.", without_credentials(self._uri))
@@ -76,9 +79,11 @@ class MlflowSink:
             run = self._retrying(lambda: MlflowRun(self._uri, experiment, self._name, name))
             self.run_id, self.link = run.id, run.link
             self._retrying(lambda: run.log_params(params_of(self._config)))
+            pause = min(max(self._config.logging_seconds, 1), _LONGEST_PAUSE)
             while not self._closing.is_set() or self._points or self._errands:
-                if len(self._points) < BATCH_METRICS:
-                    self._closing.wait(1)
+                if len(self._points) < BATCH_METRICS and not self._closing.is_set():
+                    self._wake.wait(pause)
+                    self._wake.clear()
                 while self._errands:
                     self._retrying(partial(self._errands.popleft(), run))
                 batch = [self._points.popleft() for _ in range(min(len(self._points), BATCH_METRICS))]
