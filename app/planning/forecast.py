@@ -20,6 +20,7 @@ class Traffic:
     evictions: np.ndarray
     evicted_rows: np.ndarray
     """Distinct rows among the evictions."""
+    cached_rows: np.ndarray
 
 
 class Forecast:
@@ -60,16 +61,8 @@ class Forecast:
         needed = [min(int(rows[np.unique(bank.tables)].sum()), bank.most_rows) for bank in banks]
         return divide_cache(max(cache_size, int(self.step_bytes(rank)) + 1), banks, needed, self.reuse(rank))
 
-    def cached_bytes(self, rank: int, cache_size: int) -> np.ndarray:
-        """A bank's slots go to its most popular rows."""
-        reuse, cached = self.reuse(rank), np.zeros(len(self.layouts))
-        for bank, capacity in zip(self.plan.banks_on(rank), self.capacities(rank, cache_size), strict=True):
-            rows = reuse.rows[own := np.unique(bank.tables)]
-            cached[own] = rows @ _popular_share(rows.sum(axis=0), capacity) * bank.layout.row_bytes
-        return cached
-
     def traffic(self, rank: int, cache_size: int, steps: float) -> Traffic:
-        totals, rows = np.zeros((3, len(self.layouts))), self.profile.popularity * self.plan.shares(rank)[:, None]
+        totals, rows = np.zeros((4, len(self.layouts))), self.profile.popularity * self.plan.shares(rank)[:, None]
         rates, epoch = self.profile.rates * self._batch, self.profile.samples / self._batch
         for bank, capacity in zip(self.plan.banks_on(rank), self.capacities(rank, cache_size), strict=True):
             own = np.unique(bank.tables)
@@ -104,9 +97,10 @@ def _run_cache(rows: np.ndarray, rates: np.ndarray, capacity: int, steps: float,
     fill = float(np.interp(capacity, -np.expm1(-rates * _FILL_STEPS[:, None]) @ every, _FILL_STEPS, right=np.inf))
     first_uses = rows @ -np.expm1(-rates * min(fill, first_epoch))
     if fill >= first_epoch:
-        return np.stack([first_uses, 0 * first_uses, 0 * first_uses])
+        return np.stack([first_uses, 0 * first_uses, 0 * first_uses, first_uses])
     # Later epochs repeat the first's rows, some of which the cache still has.
     full_steps = first_epoch - fill + (steps - first_epoch) * (1 - (fill / epoch) ** 2 / 2)
-    misses = -np.expm1(-rates) * (np.exp(-rates * fill) + 1 - _popular_share(every, capacity)) / 2 * full_steps
+    cached = (_popular_share(every, capacity) - np.expm1(-rates * fill)) / 2
+    misses = -np.expm1(-rates) * (1 - cached) * full_steps
     evicted = -np.expm1(-np.minimum(misses, rates * first_epoch))
-    return np.stack([first_uses + rows @ misses, rows @ misses, rows @ evicted])
+    return np.stack([first_uses + rows @ misses, rows @ misses, rows @ evicted, rows @ cached])

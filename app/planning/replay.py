@@ -57,6 +57,11 @@ class Replay:
         """Steps past the replay follow the forecast, scaled by how it compared with the replay's second half."""
         forecast, half = self._forecast, self.steps // 2
         owned, replayed = forecast.plan.owners(rank) == rank, np.zeros((2, 3, len(self.uses)))
+        early, late, whole = (
+            np.array(list(vars(forecast.traffic(rank, cache_size, steps)).values()))
+            for steps in (half, self.steps, forecast.steps)
+        )
+        cached = whole[3]
         for bank, capacity in zip(forecast.plan.banks_on(rank), forecast.capacities(rank, cache_size), strict=True):
             mine = owned & np.isin(np.arange(len(owned)), bank.tables)[:, None]
             picks = [mine[tables, partitions] for tables, _, partitions in self._trace]
@@ -64,17 +69,16 @@ class Replay:
             evicted_before = Index(max_load=0.5, growth=2)
             for step, ((tables, ids, _), pick) in enumerate(zip(self._trace, picks, strict=True)):
                 replayed[int(step >= half)] += self._use(slots, evicted_before, tables[pick], ids[pick])
-        early, late, whole = (
-            np.array(list(vars(forecast.traffic(rank, cache_size, steps)).values()))
-            for steps in (half, self.steps, forecast.steps)
-        )
+            if self.steps == forecast.steps or replayed[:, 1, bank.tables].any():  # The cache has stopped filling.
+                cached[bank.tables] = self._tally(slots.tables[: slots.filled])[bank.tables]
         doubt = 100 / self._share
         ratio = (replayed[1, 0] + doubt) / (late[0] - early[0] + doubt)
-        later = np.maximum(whole - late, 0) * np.clip(ratio, 0.5, 2)
+        later = np.maximum(whole - late, 0)[:3] * np.clip(ratio, 0.5, 2)
         # The forecast does not see that shuffling spreads a burst of one id over many steps. The replay's pace does.
         bursty = (ratio > 2) & (replayed[1, 1] > 0)
         later[:2, bursty] = replayed[1, :2][:, bursty] * (forecast.steps - self.steps) / (self.steps - half)
-        return Traffic(*(replayed.sum(axis=0) + later))
+        misses, evictions, evicted_rows = replayed.sum(axis=0) + later
+        return Traffic(misses, evictions, evicted_rows, cached)
 
     def _use(self, slots: Slots, evicted_before: Index, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
         found = slots.find(tables, ids)

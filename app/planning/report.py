@@ -69,7 +69,7 @@ def _describe(
     traffic = [replay.traffic(rank, sizes[rank].device) for rank in ranks]
     below = [replay.traffic(rank, sum(sizes[rank])) if sizes[rank].host else traffic[rank] for rank in ranks]
     ssd = np.array([forecast.ssd_bytes(rank, below[rank]) for rank in ranks])  # [ranks, tables]
-    cached = np.sum([forecast.cached_bytes(rank, sizes[rank].device) for rank in ranks], axis=0)
+    cached = np.sum([part.cached_rows for part in traffic], axis=0) * forecast.row_bytes
     work = Costs(plan.config, plan.topology, forecast.profile).loads(plan.places)
     *table_rates, all_rates = _hit_rates(forecast, replay, traffic, curve)
     return {

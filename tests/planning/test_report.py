@@ -10,6 +10,7 @@ import torch
 
 from app.checkpoint.inspection import inspect_run
 from app.config import build_config
+from app.embedding.cache import Cache
 from app.errors import InputError
 from app.planning import replay
 from app.planning.fit import check_fit
@@ -96,3 +97,19 @@ def test_memory_sizes_the_cache_and_limits_the_state_that_is_not_offloaded(tmp_p
     assert check_fit(*with_memory(10**6, *adam), saved_bytes=0) == (None, [])
     resident = with_memory(10**6, *adam, "embedding.offload_optimizer_state=false")
     assert "of memory for their caches, indexes and state" in check_fit(*resident, saved_bytes=0)[0]
+
+
+def test_each_table_s_part_of_the_cache_on_movielens(movielens, tmp_path, monkeypatch):
+    settings = "storage.cache_size=256KiB", "cluster.workers=1", "model.options={bottom: [], top: []}"
+    plan, held, close = plan_run(build_config(movielens, settings)), np.zeros(4), Cache.close
+
+    def count_and_close(cache):
+        slots = cache.tier.slots
+        held[:] += np.bincount(slots.tables[: slots.filled], minlength=4) * cache.bank.layout.row_bytes
+        close(cache)
+
+    monkeypatch.setattr(Cache, "close", count_and_close)
+    train(movielens, f"run.dir={tmp_path}/run", *settings)
+    parts = [table["cache_bytes"] / plan["cache_size"] for table in plan["tables"].values()]
+    assert parts == pytest.approx((held / held.sum()).tolist(), abs=0.03)
+    assert parts[0] > 0.03, "the users' rows are not popular, but each step needs some"
