@@ -13,11 +13,13 @@ TimedPoint = tuple[str, float, int, int]
 
 BATCH_METRICS, _BATCH_PARAMS, _MAX_TAG = 1000, 100, 5000  # MLflow's limits
 RUN_TAG = "embank.run"
-_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # Or the UI opens its pages for LLMs.
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
+_TRAINING_PAGES = "?workflowType=machine_learning"  # Or the UI opens its pages for LLMs, whatever that tag says.
 _ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
-    # The client would retry for minutes. The sink does the retrying, and can be told to stop.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    # The client would retry for minutes. The sink does that, and can be told to stop. The one retry is for an idle
+    # connection, which the server may be closing just as it is used.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
     "MLFLOW_LOGGING_LEVEL": "WARNING",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
@@ -52,7 +54,7 @@ class MlflowRun:
             found = client.create_run(number, tags={RUN_TAG: run}, run_name=name)
         self.id, self._before = found.info.run_id, found.data
         page = f"{without_credentials(uri).rstrip('/')}/#/experiments/{found.info.experiment_id}/runs/{self.id}"
-        self.link = page if uri.startswith("http") else None
+        self.link = page + _TRAINING_PAGES if uri.startswith("http") else None
         self._sent = self._last_steps()
 
     def log_params(self, params: Mapping[str, str]) -> None:

@@ -110,7 +110,7 @@ def _larger_cache(curve: Curve, size_now: int, counts: Counts, waited: float) ->
     if not misses or (fewest := min(misses.values())) >= 0.9 * now:
         return None
     allowed = max(now * (1 - waited) / 2, fewest + 0.1 * (now - fewest))
-    return next((size, 1 - missed / now) for size, missed in misses.items() if missed <= allowed)
+    return next((size, min(1 - missed / now, 0.99)) for size, missed in misses.items() if missed <= allowed)
 
 
 def _reading(groups: int, workers: int, share: float) -> _Verdict:

@@ -52,9 +52,10 @@ def launch(job: Job, name: str, placement: Placement, send: Callable[[Event], No
     """Returns when training has ended, or been stopped."""
     config, cluster = job.config, job.config.cluster
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    beside_driver = ray.remote(Mailbox).options(name=f"{name}-mailbox", num_cpus=0, scheduling_strategy=here)
+    mailbox_name = f"{name}-mailbox"
+    beside_driver = ray.remote(Mailbox).options(name=mailbox_name, num_cpus=0, scheduling_strategy=here)
     mailbox = beside_driver.remote(cluster.max_restarts, job if cluster.shard_actors else None)
-    shards = start_shard_actors(cluster, name, mailbox)
+    shards = start_shard_actors(cluster, name, mailbox_name)
     elastic = cluster.min_workers < cluster.max_workers
     trainer = _Trainer(
         functools.partial(run_worker, Assignment(job, placement.cpus, os.getcwd(), mailbox, shards)),

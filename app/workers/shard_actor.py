@@ -26,8 +26,9 @@ _MOST_NAMED = 8
 
 
 class ShardActor:
-    def __init__(self, number: int, mailbox: Any) -> None:
-        self._number, self._attempt = number, 0
+    def __init__(self, number: int, mailbox_name: str) -> None:
+        """If it took a handle, Ray would log an error about restarting the actor."""
+        self._number, self._attempt, mailbox = number, 0, ray.get_actor(mailbox_name)
         self._tables = _tables_of(number, ray.get(mailbox.job.remote()), mailbox)
         self._cleanup = ExitStack()
         self._mirror: Mirror | None = None
@@ -80,7 +81,7 @@ def _tables_of(number: int, job: Job, mailbox: Any) -> list[str]:
     return [name for table, name in enumerate(job.config.tables) if plan.holds(topology.shards[number], table)]
 
 
-def start_shard_actors(config: ClusterConfig, run_name: str, mailbox: Any) -> list[Any]:
+def start_shard_actors(config: ClusterConfig, run_name: str, mailbox_name: str) -> list[Any]:
     """The driver owns them, so they end with the job. They reserve only what the config names."""
     if not config.shard_actors:
         return []
@@ -97,6 +98,6 @@ def start_shard_actors(config: ClusterConfig, run_name: str, mailbox: Any) -> li
         "max_task_retries": -1,
     }
     return [
-        ray.remote(ShardActor).options(name=f"{run_name}-shard-{number}", **options).remote(number, mailbox)
+        ray.remote(ShardActor).options(name=f"{run_name}-shard-{number}", **options).remote(number, mailbox_name)
         for number in range(config.shard_actors)
     ]

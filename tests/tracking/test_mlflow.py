@@ -1,9 +1,13 @@
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
 import pytest
 from mlflow import MlflowClient
 
 from app.config import build_config, load_config
 from app.stopwatch import STAGES
 from app.tracking.events import Progress, Started, Summary
+from app.tracking.mlflow_run import configure_client
 from app.tracking.mlflow_sink import MlflowSink
 from app.tracking.provenance import data_tags
 from app.tracking.report import Report
@@ -138,6 +142,23 @@ def test_a_server_that_never_answers_does_not_fail_the_run(caplog):
     assert sink.run_id is None
     assert "did not get all" in caplog.text
     assert "hunter2" not in caplog.text
+
+
+def test_a_connection_that_the_server_drops_is_no_failure():
+    requests = []
+
+    class DropsTheFirst(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            if len(requests) > 1:
+                self.wfile.write(b'HTTP/1.0 200 OK\r\n\r\n{"experiment": {"name": "x"}}')
+
+    configure_client()
+    with HTTPServer(("127.0.0.1", 0), DropsTheFirst) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        found = MlflowClient(f"http://127.0.0.1:{server.server_port}").get_experiment("1")
+        server.shutdown()
+    assert (found.name, len(requests)) == ("x", 2)
 
 
 def test_two_restarts_give_one_run_with_each_step_logged_once(tmp_path):

@@ -124,7 +124,7 @@ def test_a_job_is_watched_from_ray_prometheus_and_mlflow_then_stalls_and_is_stop
 
         status, log = run.read("status.json"), dashboard.log("watched")
         assert f"The same command resumes after step {status['step']}." in log
-        assert not re.search("Traceback|ERROR", log), log
+        assert not re.search(r"Traceback|ERROR| E \d+ \d+\]|Cannot log", log), log
         assert dashboard.train_run()["status"] == "ABORTED"
         client = MlflowClient(uri)
         experiment = client.get_experiment_by_name("embank")
