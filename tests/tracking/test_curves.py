@@ -1,8 +1,11 @@
+import pytest
+
 from app.tracking.curves import corrected_curve
 from app.tracking.events import Planned, hit_rate, summed
 from tests.support.ranks import train
 
 
+@pytest.mark.slow
 def test_a_run_on_bursts_of_ids_predicts_the_hit_rate_of_a_larger_cache(movielens):
     def measure(cache_size):
         trained = train(movielens, f"storage.cache_size={cache_size}", "model.options={bottom: [], top: []}")

@@ -7,7 +7,6 @@ import re
 import shutil
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -57,8 +56,7 @@ def project(tmp_path):
 
 
 def submit(cluster, project, name, *overrides, wait=True):
-    """With the shipped runtime environment, less its installing: the job runs the code that it uploads."""
-    shutil.copytree(ROOT / "app", project / "app", dirs_exist_ok=True)
+    """With the shipped runtime environment, less its installing."""
     runtime = yaml.safe_load((ROOT / "configs/runtime_env.yaml").read_text()) | {"pip": None}
     options = ["--submission-id", name, "--runtime-env-json", json.dumps(runtime), *["--no-wait"] * (not wait)]
     command = [BIN / "ray", "job", "submit", *options, "--", "python", "-m", "app", "train", "run.yaml", *overrides]
@@ -66,6 +64,7 @@ def submit(cluster, project, name, *overrides, wait=True):
 
 
 def test_a_submitted_job_trains_the_same_model_as_plain_pytorch(cluster, project, tmp_path):
+    shutil.copytree(ROOT / "app", project / "app")  # So that the job runs the code that it uploads.
     done = submit(
         cluster, project, "good", f"run.dir={tmp_path}/run", f"storage={{dir: {tmp_path}/ssd, cache_size: 4KiB}}"
     )
@@ -99,7 +98,6 @@ def test_a_job_is_watched_from_ray_prometheus_and_mlflow_then_stalls_and_is_stop
     scraped = {}
 
     def has_every_metric():
-        time.sleep(1)
         assert dashboard.job("watched")["status"] in ("PENDING", "RUNNING"), dashboard.log("watched")
         scraped.update(dashboard.scrape("shop"))
         return charted <= {name for name, _ in scraped}
@@ -107,7 +105,7 @@ def test_a_job_is_watched_from_ray_prometheus_and_mlflow_then_stalls_and_is_stop
     with mlflow_server(tmp_path, free_port()) as uri:
         settings = f"mlflow={{tracking_uri: '{uri.replace('//', '//me:hunter2@')}', every_seconds: 0}}"
         assert submit(cluster, project, "watched", settings, wait=False).returncode == 0
-        wait_until(has_every_metric)
+        wait_until(has_every_metric, every=1)
         train_run = dashboard.train_run()
         assert (train_run["name"].rpartition("-")[0], train_run["status"]) == ("shop", "RUNNING")
         shard = dashboard.actors()[f"{train_run['name']}-shard-0"]
@@ -116,11 +114,11 @@ def test_a_job_is_watched_from_ray_prometheus_and_mlflow_then_stalls_and_is_stop
         os.kill(shard["pid"], signal.SIGSTOP)
         try:
             stall = rf"Stalled for \d+ s. Rank 1 \(pid {shard['pid']} on \S+\) does not answer"
-            wait_until(lambda: time.sleep(0.5) or re.search(stall, dashboard.log("watched")))
+            wait_until(lambda: re.search(stall, dashboard.log("watched")), every=0.5)
         finally:
             os.kill(shard["pid"], signal.SIGCONT)
         dashboard.call("jobs/watched/stop", "POST")
-        wait_until(lambda: time.sleep(0.5) or dashboard.job("watched")["status"] == "STOPPED")
+        wait_until(lambda: dashboard.job("watched")["status"] == "STOPPED", every=0.5)
 
         status, log = run.read("status.json"), dashboard.log("watched")
         assert f"The same command resumes after step {status['step']}." in log
@@ -157,6 +155,7 @@ def test_a_job_that_would_write_into_its_disposable_copy_is_refused(cluster, pro
     assert (job["status"], job["driver_exit_code"]) == ("FAILED", 2)
 
 
+@pytest.mark.slow
 def test_a_cluster_that_never_has_room_ends_the_wait(cluster, project):
     waiting = "cluster={workers: 1, shard_actors: 1, shard_labels: {disk: absent}, timeout_seconds: 3}"
     done = embank("train", "run.yaml", waiting, cwd=project, **cluster)

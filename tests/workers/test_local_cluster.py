@@ -55,7 +55,7 @@ def listening_addresses(pid):
 def test_the_wheel_s_demo_trains_from_ssd_on_loopback_and_mlflow_shows_it(tmp_path, installed, stale_ray_folder):
     listeners = set()
     with running([installed, "demo"], tmp_path / "log", tmp_path, RAY_TMPDIR=stale_ray_folder) as demo:
-        wait_until(lambda: listeners.update(listening_addresses(demo.pid)) or demo.poll() is not None, 380)
+        wait_until(lambda: listeners.update(listening_addresses(demo.pid)) or demo.poll() is not None, 380, every=1)
     log = (tmp_path / "log").read_text()
     assert demo.returncode == 0, log
     assert "synthetic" in log
