@@ -27,6 +27,7 @@ class WatchedRun:
         self.tree["train"] |= {"optimizer": "sgd", "lr": 0.05}
         self.tree["model"] = {"name": "watched_models:Gated", "options": {"gate": str(self.gate)}}
         operation = {"storage": {"dir": str(folder / "ssd"), "cache_size": "4KiB"}, "checkpoint": {"every_steps": 3}}
+        operation["mlflow"] = {"every_seconds": 0.3}  # Or no step between two checkpoints would reach the status.
         (folder / "run.yaml").write_text(json.dumps(self.tree | operation | {"run": {"dir": self.run_dir}}))
 
     def start(self, cluster):
