@@ -57,11 +57,9 @@ class Replay:
         """Steps past the replay follow the forecast, scaled by how it compared with the replay's second half."""
         forecast, half = self._forecast, self.steps // 2
         owned, replayed = forecast.plan.owners(rank) == rank, np.zeros((2, 3, len(self.uses)))
-        early, late, whole = (
-            np.array(list(vars(forecast.traffic(rank, cache_size, steps)).values()))
-            for steps in (half, self.steps, forecast.steps)
-        )
-        cached = whole[3]
+        expected = [forecast.traffic(rank, cache_size, steps) for steps in (half, self.steps, forecast.steps)]
+        early, late, whole = (np.stack([part.misses, part.evictions, part.evicted_rows]) for part in expected)
+        cached = expected[-1].cached_rows
         for bank, capacity in zip(forecast.plan.banks_on(rank), forecast.capacities(rank, cache_size), strict=True):
             mine = owned & np.isin(np.arange(len(owned)), bank.tables)[:, None]
             picks = [mine[tables, partitions] for tables, _, partitions in self._trace]
@@ -73,7 +71,7 @@ class Replay:
                 cached[bank.tables] = self._tally(slots.tables[: slots.filled])[bank.tables]
         doubt = 100 / self._share
         ratio = (replayed[1, 0] + doubt) / (late[0] - early[0] + doubt)
-        later = np.maximum(whole - late, 0)[:3] * np.clip(ratio, 0.5, 2)
+        later = np.maximum(whole - late, 0) * np.clip(ratio, 0.5, 2)
         # The forecast does not see that shuffling spreads a burst of one id over many steps. The replay's pace does.
         bursty = (ratio > 2) & (replayed[1, 1] > 0)
         later[:2, bursty] = replayed[1, :2][:, bursty] * (forecast.steps - self.steps) / (self.steps - half)
