@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from app.checkpoint.data_files import DataFile
 from app.config.fitted import Fitted
 from app.errors import InputError
 from app.storage.layout import RowLayout
@@ -77,12 +78,6 @@ class CounterFile(WholeFile):
 
     table: str
     counters: int
-
-
-@dataclass(frozen=True)
-class DataFile:
-    path: str
-    fingerprint: str
 
 
 @dataclass(frozen=True)
@@ -189,7 +184,7 @@ class Manifest:
                 "data": [DataFile(**file) for file in body["data"]],
                 "history": History(**body["history"]),
                 "dense": WholeFile(**body["dense"]),
-                "fitted": Fitted(**body.get("fitted", {})),
+                "fitted": Fitted.from_stored(body.get("fitted", {})),
                 "descent": Descent(**descent | {"attempts": list(map(tuple, descent["attempts"]))}),
                 "counters": [CounterFile(**file) for file in body.get("counters", [])],
                 "layers": [

@@ -2,16 +2,12 @@
 
 import functools
 import json
-from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
-from app.checkpoint.manifest import DataFile
 from app.config import Config
-from app.data.columns import partitions
-from app.data.discovery import fingerprint, list_files
+from app.data.discovery import list_files
+from app.data.fingerprints import fingerprint
 from app.errors import InputError
-from app.uris import last_part, without_credentials
 
 BAD_ROWS = "the count of bad rows"
 """A setting that is known only once the data is open."""
@@ -29,7 +25,7 @@ _FIXED = (
     "train.optimizer",
 )
 _FIXED_IN_TABLE = ("dim", "features", "weights", "pooling", "frozen")
-# Each with the value that a version 1 checkpoint implies.
+# Each with the value that a checkpoint without it implies.
 _SINCE_VERSION_2: dict[str, Any] = {
     "label_threshold": None,
     "sample_weight": None,
@@ -37,6 +33,8 @@ _SINCE_VERSION_2: dict[str, Any] = {
     "decimal": None,
     "holdout": 0,
     "columns": [],
+    "encoding": None,
+    "positive_label": None,
 }
 _IN_TABLE_SINCE_VERSION_2 = {"buckets": None, "last": None, "hash": False, "admit_after": 1, "expire_after_steps": None}
 _MOST_NAMED = 6
@@ -91,26 +89,3 @@ def completed(settings: dict[str, Any]) -> dict[str, Any]:
     for name in settings["tables"]:
         unset |= {f"tables.{name}.{key}": value for key, value in _IN_TABLE_SINCE_VERSION_2.items()}
     return unset | {BAD_ROWS: 0} | settings
-
-
-def find_again(recorded: Sequence[DataFile], paths: Sequence[str], run_dir: str) -> list[str]:
-    """The run's files among these paths, in its order. They may have moved, and others may have arrived."""
-    known = functools.cache(fingerprint)
-    by_name: dict[str, list[str]] = {}
-    for path in paths:
-        by_name.setdefault(last_part(path), []).append(path)
-    found = []
-    for file in recorded:
-        namesakes = by_name.get(last_part(file.path), [])
-        same_place = [path for path in namesakes if without_credentials(path) == file.path]
-        same_partition = (path for path in namesakes if partitions(path) == partitions(file.path))
-        candidates = same_place or chain(same_partition, namesakes, paths)
-        match = next((path for path in candidates if known(path) == file.fingerprint), None)
-        if match is None:
-            change = "has changed" if namesakes else "is no longer in data.train"
-            raise InputError(
-                f"Cannot resume the run in {run_dir}: {file.path} {change}. "
-                "Put it back to resume, or set another run.dir to train from the start."
-            )
-        found.append(match)
-    return found

@@ -15,7 +15,8 @@ import numpy as np
 
 from app.background import in_background
 from app.checkpoint.archive import Archive, Attempt
-from app.checkpoint.manifest import CounterFile, DataFile, Descent, History, Layer, Manifest, RowFile, WholeFile
+from app.checkpoint.data_files import DataFile
+from app.checkpoint.manifest import CounterFile, Descent, History, Layer, Manifest, RowFile, WholeFile
 from app.checkpoint.mirror import Mirror
 from app.checkpoint.rowfile import encode_rows
 from app.collectives import Channel

@@ -43,7 +43,8 @@ class WarmStart:
         """The model has learnt from numbers that were scaled and cut this way, so the new data's are too."""
         before, transforms = self.manifest.fitted, self.manifest.settings["data.transforms"]
         alike = [x for x in config.data.dense if config.data.transforms.get(x) == transforms.get(x)]
-        return Fitted(
+        return replace(
+            before,
             widths={name: width for name, width in before.widths.items() if name in config.data.dense},
             moments={name: moments for name, moments in before.moments.items() if name in alike},
             boundaries={name: edges for name, edges in before.boundaries.items() if name in self.tables},

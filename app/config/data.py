@@ -17,6 +17,9 @@ class DataConfig:
     label_threshold: float | dict[str, float] | None = setting(
         "A label is positive from this value up. A mapping sets it for some of several labels.", None
     )
+    positive_label: str | dict[str, str] | None = setting(
+        "For a label that is one of two words: the positive one. A mapping sets it for some of several labels.", None
+    )
     eval: list[Location] = setting("Data to score when training ends.", [])
     holdout: float = setting("Without `eval`: the share of `train` to hold out, by `run.seed`.", 0.0, least=0, below=1)
     dense: list[str] = setting("Columns of numbers or vectors, passed to the model. A null is 0.", [])
@@ -27,6 +30,7 @@ class DataConfig:
     group: str | None = setting("An id column, such as the user's. It adds grouped AUC to the metrics.", None)
     list_separator: str | None = setting("Splits lists that are stored as text, such as `a|b`.", None)
     columns: list[str] = setting("The names of all columns, for text that has no header.", [])
+    encoding: str | None = setting("Of text files, such as `shift_jis`. Default: Unicode or Windows-1252.", None)
     delimiter: str | None = setting("The character between a text file's cells. Default: found from its header.", None)
     decimal: Literal[".", ","] | None = setting(
         "A text file's decimal mark. Default: either between semicolons, else the point.", None

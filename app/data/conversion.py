@@ -16,9 +16,10 @@ from pyarrow import fs
 
 from app.config.data import DataConfig
 from app.data.columns import Column
-from app.data.discovery import fingerprint, reading
+from app.data.fingerprints import fingerprint
 from app.data.formats.source import Source
 from app.data.parquet_stream import write_stream
+from app.data.read_errors import reading
 from app.data.records import Records
 from app.errors import StorageError
 from app.filesystems import locate
@@ -54,6 +55,8 @@ class Copy:
     absent_fields: list[str]
     bad_rows: int
     last_fault: str
+    unit: str = "row"
+    """What the numbers in `ROW_FIELD` count."""
 
 
 def convert(source: Source, columns: Sequence[Column], data: DataConfig, root: str) -> Copy:

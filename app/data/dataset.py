@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from app.config import Config
-from app.config.fitted import Fitted
 from app.data.columns import Column
 from app.data.conversion import FOLDER, Copy
 from app.data.decode import Decoder, Purpose
@@ -32,14 +31,12 @@ class Dataset:
 
 def open_dataset(config: Config, train_paths: Sequence[str]) -> Dataset:
     """What the config has already `fitted`, from an earlier checkpoint, stays."""
-    data, fitted = config.data, config.fitted
+    data = config.data
     root = join(config.run_dir, FOLDER)
     bad = BadRows(data.max_bad_rows)
     files = open_files("data.train", train_paths, _decoder_of_train(config).columns, data, root)
     copies = list(files.copies.values())
-    shapes = fit_shapes(config, files.groups) if files.groups else Fitted()
-    fitted = replace(fitted, widths=shapes.widths | fitted.widths, signed_labels=shapes.signed_labels)
-    config = replace(config, fitted=fitted)
+    config = replace(config, fitted=fit_shapes(config, files.groups))
 
     train, evaluation = _split(config, bad.drop(files, _decoder_of_train(config)))
     skipped_train_rows = bad.count

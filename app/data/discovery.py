@@ -1,37 +1,17 @@
-"""Lists the files that a path, folder, glob or URI names, and tells when one has changed."""
+"""Lists the files that a path, folder, glob or URI names."""
 
 import fnmatch
 import glob
-import hashlib
-import lzma
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from urllib.parse import quote
 
-import pyarrow as pa
 from pyarrow import fs
 
-from app.errors import InputError, TransientError
-from app.filesystems import locate, open_file
+from app.data.read_errors import reading
+from app.errors import InputError
+from app.filesystems import locate
 from app.uris import is_uri, join
-
-_WHOLE_BYTES, _END_BYTES = 4 * 2**20, 2**18
-
-
-@contextmanager
-def reading(path: str, kind: str = "") -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError, UnicodeError, lzma.LZMAError, pa.ArrowException) as error:
-        reason = str(error).rpartition("': ")[2].strip().rstrip(".")
-        if is_uri(path) and any(
-            word in reason for word in ("NETWORK_CONNECTION", "UNAVAILABLE", "SLOW_DOWN", "TIMEOUT")
-        ):
-            raise TransientError(f"Cannot reach {path}: {reason}. Check the network and the server.") from None
-        raise InputError(
-            f"Cannot read {path}{kind and f' as {kind}'}: {reason}. Replace the file, or leave it out with a glob."
-        ) from None
 
 
 def list_files(key: str, locations: Sequence[str]) -> list[str]:
@@ -87,15 +67,3 @@ def _names_under(folder: str) -> list[str]:
 
 def _is_hidden(name: str) -> bool:
     return name.startswith((".", "_")) or name.endswith(".crc")
-
-
-def fingerprint(path: str) -> str:
-    """Follows a file's content, not its name or date. Of a large file it covers the size and both ends.
-
-    The end holds Parquet's footer, with the size and statistics of each column chunk.
-    """
-    with reading(path), open_file(path) as file:
-        size = file.size()
-        spans = [(size, 0)] if size <= _WHOLE_BYTES else [(_END_BYTES, 0), (_END_BYTES, size - _END_BYTES)]
-        content = b"".join(file.read_at(*span) for span in spans) if size else b""
-    return f"{size}-{hashlib.sha256(content).hexdigest()[:16]}"

@@ -15,11 +15,11 @@ from app.config.data import DataConfig
 from app.data.arrays import is_list, map_elements
 from app.data.columns import Column, Names, find_routes, follow, partition
 from app.data.conversion import ROW_FIELD, Copy, convert
-from app.data.discovery import reading
 from app.data.formats.detect import open_source
 from app.data.formats.typed import Parquet, open_parquet
 from app.data.groups import RowGroup
 from app.data.numbers import MISSING
+from app.data.read_errors import reading
 from app.data.records import Records
 from app.errors import InputError
 from app.filesystems import open_file
@@ -132,7 +132,7 @@ class GroupReader:
                     arrays.pop(column.field, None)
             elif column.role == "ids" and integers.get(column.field):
                 arrays[column.field] = map_elements(arrays[column.field], _without_gaps)
-        return Records(group.path, rows, arrays)
+        return Records(group.path, rows, arrays, group.copy.unit if group.copy else "row")
 
 
 def _without_gaps(text: pa.Array) -> pa.Array:

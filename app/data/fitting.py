@@ -44,6 +44,8 @@ def sample(groups: Sequence[RowGroup], columns: Sequence[Column], most: int) -> 
 
 def fit_shapes(config: Config, groups: Sequence[RowGroup]) -> Fitted:
     """What decides whether a row is bad. So it goes by the majority, and passes over bad values."""
+    if not groups:
+        return config.fitted
     decoder = Decoder(config)
     lengths: dict[str, Counter[int]] = {}
     signs: Counter[str] = Counter()
@@ -60,7 +62,8 @@ def fit_shapes(config: Config, groups: Sequence[RowGroup]) -> Fitted:
         if width > MAX_VECTOR:
             raise InputError(f"data.dense: {name!r} has {width:,} numbers a row. The most is {MAX_VECTOR:,}.")
     vectors = {name: width for name, width in widths.items() if width > 1}
-    return Fitted(widths=vectors, signed_labels=[name for name, balance in signs.items() if balance > 0])
+    signed = [name for name, balance in signs.items() if balance > 0]
+    return replace(config.fitted, widths=vectors | config.fitted.widths, signed_labels=signed)
 
 
 def _despite_bad_rows(records: Records, column: Column, read: Callable[[Records, Column], T]) -> Iterator[T]:

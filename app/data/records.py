@@ -29,6 +29,8 @@ class Records:
     """Each one's number in the file."""
     arrays: dict[str, pa.Array]
     """By `Column.field`."""
+    unit: str = "row"
+    """What `rows` counts: rows from 0, or a text file's lines from 1."""
 
     def __len__(self) -> int:
         return len(self.rows)

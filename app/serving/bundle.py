@@ -9,10 +9,10 @@ from importlib import metadata
 from pathlib import Path
 
 from app.config import Config
-from app.data.decode import Decoder
 from app.models.build import build_model
 from app.serving.description import CODE
 from app.serving.scorer import score_columns
+from app.serving.signature import input_columns
 from app.tracking.mlflow_model import write_mlmodel
 
 _PACKAGE = Path(__file__).parents[1]
@@ -47,14 +47,7 @@ def write_runtime(folder: Path, config: Config) -> None:
     _write(folder / CODE / "embank_scorer.py", _ENTRY.format(package).encode())
     outputs = [name for name, _ in score_columns(config.data.labels)]
     requirements = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in _NEEDS]
-    write_mlmodel(folder, f"{package}.serving.pyfunc", CODE, _inputs(config), outputs, requirements)
-
-
-def _inputs(config: Config) -> dict[str, bool]:
-    """Whether each column is required. A struct's field may come inside the struct, or under its dotted name."""
-    names = [column.name for column in Decoder(config, "score").columns]
-    structs = [name.split(".")[0] for name in names if "." in name[1:]]
-    return {name: "." not in name for name in names} | dict.fromkeys(structs, False)
+    write_mlmodel(folder, f"{package}.serving.pyfunc", CODE, input_columns(config), outputs, requirements)
 
 
 def _sources(module: str) -> dict[str, str]:

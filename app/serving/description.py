@@ -81,7 +81,7 @@ class Description:
                     f"{shown} has export format version {version}, and this Embank reads up to {VERSION}. Upgrade it."
                 )
             tables = [Table(**table) for table in fields["tables"]]
-            return Description(**fields | {"fitted": Fitted(**fields["fitted"]), "tables": tables})
+            return Description(**fields | {"fitted": Fitted.from_stored(fields["fitted"]), "tables": tables})
         except (ValueError, KeyError, TypeError, AttributeError):
             raise damaged(shown) from None
 

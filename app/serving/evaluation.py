@@ -4,12 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from app.checkpoint.resumable import find_again
+from app.checkpoint.data_files import find_training_files
 from app.collectives import Channel, World
 from app.config import Config
 from app.config.fields import Location
 from app.data.dataset import open_dataset, open_to_score
-from app.data.discovery import list_files
 from app.data.groups import RowGroup
 from app.data.selection import BadRows
 from app.errors import InputError
@@ -53,5 +52,4 @@ def _held_out(model: Trained, config: Config) -> list[RowGroup]:
     data = replace(config.data, **{key: stored["data"][key] for key in ("train", "holdout", "row_group_rows")})
     run = replace(config.run, dir=Location(model.location), seed=stored["run"]["seed"])
     config = replace(config, data=data, run=run)
-    paths = find_again(model.manifest.data, list_files("data.train", data.train), model.location)
-    return open_dataset(config, paths).eval
+    return open_dataset(config, find_training_files(data, model.manifest.data, model.location).paths).eval

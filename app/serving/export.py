@@ -29,7 +29,10 @@ from app.serving.table_files import Rows, encode, row_bytes, write_file
 from app.storage.layout import UNTRAINED
 from app.storage.precision import widen
 
-_OF_DATA = ("label", "label_threshold", "dense", "transforms", "sample_weight", "list_separator", "columns", "decimal")
+_OF_DATA = (
+    *("label", "label_threshold", "positive_label", "dense", "transforms", "sample_weight"),
+    *("list_separator", "columns", "decimal", "encoding"),
+)
 _OF_TABLE = ("dim", "features", "weights", "pooling", "buckets", "last")
 
 

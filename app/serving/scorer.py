@@ -12,17 +12,14 @@ import torch
 
 from app.config import Config
 from app.data.batch import Batch, Jagged
-from app.data.columns import find_routes, follow
 from app.data.decode import Decoder
-from app.data.records import Records
+from app.data.frames import records_in
 from app.embedding.distinct import Distinct
 from app.errors import EmbankError, InputError
 from app.jit import kernel
 from app.models.build import build_model
 from app.serving.description import CODE, DESCRIPTION, MODEL, Description, damaged
 from app.serving.lookup import TableLookup
-
-_ROWS = 4096
 
 
 def score_columns(labels: list[str]) -> list[tuple[str, int]]:
@@ -78,15 +75,9 @@ class Scorer:
 
     def predict(self, samples: pa.Table) -> pa.Table:
         """A probability for each row."""
-        routes = find_routes("The input", samples.schema, self._decoder.columns)
         logits = [np.empty((0, len(self.config.data.labels)), np.float32)]
-        at = 0
-        for batch in samples.to_batches(_ROWS):
-            arrays = {field: follow(batch, route) for field, route in routes.items()}
-            records = Records("The input", np.arange(at, at + batch.num_rows), arrays)
-            at += batch.num_rows
-            if len(records):
-                logits.append(self.logits(self._decoder.decode(records)))
+        for records in records_in(samples, self._decoder.columns):
+            logits.append(self.logits(self._decoder.decode(records)))
         return pa.table(self.scores(np.concatenate(logits)))
 
     def scores(self, logits: np.ndarray) -> dict[str, np.ndarray]:

@@ -10,20 +10,18 @@ from typing import Any
 from torch import nn
 
 from app.checkpoint.archive import Archive
+from app.checkpoint.data_files import DataFile, find_training_files
 from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import DataFile, Manifest
-from app.checkpoint.resumable import BAD_ROWS, check_settings, find_again, fixed_settings
+from app.checkpoint.resumable import BAD_ROWS, check_settings, fixed_settings
 from app.checkpoint.warm_start import WarmStart, check_same_source, find_warm_start
 from app.config import Config
 from app.config.fitted import Fitted
 from app.data.conversion import Copy
 from app.data.dataset import open_dataset
-from app.data.discovery import fingerprint, list_files
 from app.data.groups import RowGroup
 from app.models.build import build_model
 from app.planning.profile import Profile, take_profile
 from app.training.dense import load_model
-from app.uris import without_credentials
 
 log = logging.getLogger(__name__)
 
@@ -51,18 +49,19 @@ class Job:
 
 def prepare_job(config: Config) -> Job:
     archive = Archive(Folder(config.run_dir))
-    paths = list_files("data.train", config.data.train)
     settings = fixed_settings(config)
     if last := archive.latest():
         check_same_source(config, last)
         check_settings(settings, last.settings, config.run_dir)
-        paths = _files_of_run(last, paths, config.run_dir)
         warm, fitted = None, last.fitted
     else:
         warm = find_warm_start(config, settings)
         fitted = warm.fitted(config) if warm else Fitted()
+    files = find_training_files(config.data, last.data if last else None, config.run_dir)
+    if files.arrived:
+        log.info("Leaving out %d file(s) that arrived after this run began.", files.arrived)
 
-    dataset = open_dataset(replace(config, fitted=fitted), paths)
+    dataset = open_dataset(replace(config, fitted=fitted), files.paths)
     config = dataset.config
     settings[BAD_ROWS] = dataset.skipped_train_rows
     profile = take_profile(config, dataset.train, dataset.pretrained)
@@ -72,17 +71,16 @@ def prepare_job(config: Config) -> Job:
         check_settings(settings, last.settings, config.run_dir)  # Now with the count of bad rows.
         with archive.explaining_damage():
             load_model(model, archive.read_whole(last.dense))
-        run, data = last.run, last.data
+        run = last.run
     else:
         if warm:
             _try_warm_weights(model, warm)
-        data = [DataFile(without_credentials(path), fingerprint(path)) for path in paths]
-        run = _name_run(archive, config, settings, data, warm)
+        run = _name_run(archive, config, settings, files.recorded, warm)
     return Job(
         config=config,
         run=run,
         settings=settings,
-        data=data,
+        data=files.recorded,
         train=dataset.train,
         eval=dataset.eval,
         pretrained=dataset.pretrained,
@@ -92,13 +90,6 @@ def prepare_job(config: Config) -> Job:
         copies=dataset.copies,
         warm_start=warm,
     )
-
-
-def _files_of_run(last: Manifest, listed: list[str], run_dir: str) -> list[str]:
-    paths = find_again(last.data, listed, run_dir)
-    if arrived := len(set(listed) - set(paths)):
-        log.info("Leaving out %d file(s) that arrived after this run began.", arrived)
-    return paths
 
 
 def _try_warm_weights(model: nn.Module, warm: WarmStart) -> None:

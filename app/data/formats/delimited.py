@@ -15,10 +15,10 @@ import pyarrow.csv as arrow_csv
 
 from app.config.data import DataConfig
 from app.data.columns import Column, Names, loosely
-from app.data.discovery import reading
 from app.data.formats.cells import Cells
 from app.data.formats.source import Source
 from app.data.formats.streams import MAX_ROW_CHARACTERS, open_text, read_line, read_lines
+from app.data.read_errors import reading
 from app.data.records import Records, describe_fault
 from app.errors import InputError
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 
 from app.config.data import DataConfig
-from app.data.discovery import reading
 from app.data.formats.delimited import Delimited
 from app.data.formats.json_lines import JsonLines
 from app.data.formats.source import Source
 from app.data.formats.streams import open_text
 from app.data.formats.typed import ArrowFile, ArrowStream, Orc, Parquet
+from app.data.read_errors import reading
 from app.errors import InputError
 from app.filesystems import open_file
 from app.uris import last_part

@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 
 from app.config.data import DataConfig
 from app.data.columns import Column, Names
-from app.data.discovery import reading
 from app.data.formats.cells import SHORT_INTEGER, Reject, to_lists
 from app.data.formats.source import Source
 from app.data.formats.streams import open_text, read_lines
+from app.data.read_errors import reading
 from app.data.records import Records
 
 _PARTS = 8  # Of a chunk, so that Python's objects stay in the processor's cache.

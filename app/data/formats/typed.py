@@ -10,9 +10,9 @@ from pyarrow import orc
 
 from app.data.arrays import is_list, map_elements, plain
 from app.data.columns import Column, find_routes, follow, leaves
-from app.data.discovery import reading
 from app.data.formats.source import Source
 from app.data.formats.streams import open_bytes
+from app.data.read_errors import reading
 from app.data.records import Records
 from app.filesystems import open_file
 from app.uris import is_uri

@@ -1,0 +1,22 @@
+"""Reads a table in memory as a file would be read."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from app.data.columns import Column, find_routes, follow
+from app.data.records import Records
+
+_NAME = "The input"
+_ROWS = 4096
+
+
+def records_in(table: pa.Table, columns: Sequence[Column]) -> Iterator[Records]:
+    """Yields the table's rows in order, a few thousand at a time."""
+    routes = find_routes(_NAME, table.schema, columns)
+    at = 0
+    for batch in filter(len, table.to_batches(_ROWS)):
+        arrays = {field: follow(batch, route) for field, route in routes.items()}
+        yield Records(_NAME, np.arange(at, at + batch.num_rows), arrays)
+        at += batch.num_rows
