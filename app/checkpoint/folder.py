@@ -12,12 +12,12 @@ from typing import TypeVar
 from pyarrow import fs
 
 from app.errors import StorageError
-from app.filesystems import locate, sync_path
+from app.filesystems import PARTIAL as PARTIAL
+from app.filesystems import locate, sync_path, writing
 from app.storage.disk import WRITE_BLOCK
 from app.uris import is_uri, join, without_credentials
 
 T = TypeVar("T")
-PARTIAL = ".partial"
 
 
 class Folder:
@@ -54,18 +54,13 @@ class Folder:
 
     def write(self, name: str, content: bytes | memoryview = b"", durable: bool = True) -> None:
         """When this returns, a durable file survives a power cut."""
-        if self.remote:
-            self._call("write", name, lambda: self._upload(self.path(name), content))
-        else:
-            self._call("write", name, lambda: _write_local(Path(self.path(name)), content, durable))
 
-    def _upload(self, target: str, content: bytes | memoryview) -> None:
-        """An object store shows an object once all of it has arrived. HDFS does not, but it can rename."""
-        renames = self._filesystem.type_name == "hdfs"
-        with self._filesystem.open_output_stream(target + PARTIAL if renames else target, compression=None) as stream:
-            stream.write(content)
-        if renames:
-            self._filesystem.move(target + PARTIAL, target)
+        def write_whole() -> None:
+            with writing(join(self.location, name), durable=durable, sole_writer=True) as stream:
+                view = memoryview(content)
+                stream.write(view if self.remote else view[_write_direct(stream.fileno(), view) :])
+
+        self._call("write", name, write_whole)
 
     def delete(self, name: str) -> None:
         remove = self._filesystem.delete_file if self.remote else os.unlink
@@ -104,25 +99,6 @@ def cause_of(error: OSError) -> str:
     return os.strerror(error.errno) if error.errno else str(error).rstrip(".")
 
 
-def _write_local(path: Path, content: bytes | memoryview, durable: bool) -> None:
-    _make_folder(path.parent)
-    partial = path.with_name(path.name + PARTIAL)
-    try:
-        with open(partial, "wb", buffering=0) as file:
-            written = _write_direct(file.fileno(), memoryview(content))
-            left = memoryview(content)[written:]
-            while len(left):
-                left = left[os.write(file.fileno(), left) :]
-            if durable:
-                os.fsync(file.fileno())
-        os.replace(partial, path)
-    except OSError:
-        partial.unlink(missing_ok=True)
-        raise
-    if durable:
-        sync_path(path.parent)
-
-
 def _write_direct(descriptor: int, content: memoryview) -> int:
     """Writes whole blocks past the page cache, filling which would cost more than all the rest of a save.
 
@@ -139,10 +115,3 @@ def _write_direct(descriptor: int, content: memoryview) -> int:
         return 0
     finally:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
-
-
-def _make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        _make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        sync_path(folder.parent)

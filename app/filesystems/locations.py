@@ -1,8 +1,6 @@
 """Opens the `pyarrow.fs` file system that a path or URI names."""
 
 import functools
-import os
-from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
@@ -35,16 +33,3 @@ def _connect(root: str) -> tuple[fs.FileSystem, str]:
 def open_file(location: str) -> pa.NativeFile:
     filesystem, path = locate(location)
     return filesystem.open_input_file(path)
-
-
-def sync_path(path: Path) -> None:
-    """Makes a local file's content, or a folder's entries, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def nearest_existing(path: str) -> Path:
-    return next(folder for folder in (Path(path), *Path(path).parents) if os.path.exists(folder))
