@@ -2,11 +2,13 @@
 
 import logging
 import sys
+import threading
 
 import typer
 
 from app.commands import serving, training
 from app.errors import EmbankError
+from app.tracking.failures import Failures
 from app.uris import without_credentials
 
 cli = typer.Typer(
@@ -35,6 +37,7 @@ def main() -> None:
     log.addHandler(_CurrentStderr())
     log.setLevel(logging.INFO)
     log.propagate = False
+    threading.excepthook = Failures().of_thread
     try:
         cli(prog_name="embank")
     except EmbankError as error:

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.clicks import click_config, write_clicks
-from tests.support.servers import ROOT, embank
+from tests.support.servers import ROOT, check_output, embank
 
 
 def imported_by(*arguments, cwd):
@@ -71,3 +71,21 @@ def test_the_plan_command_prints_tables_or_json_and_starts_nothing(folder):
     report = json.loads(embank("plan", "run.yaml", "cluster.workers=4", "--hosts", 2, "--json", cwd=folder).stdout)
     assert [shard["host"] for shard in report["shards"]] == ["host 0", "host 0", "host 1", "host 1"]
     assert report["tables"]["item"]["row_bytes"] == 4 * (6 + 1)
+
+
+def test_a_thread_that_dies_is_one_warning_and_fails_a_test_that_does_not_expect_it(tmp_path):
+    write_clicks(tmp_path / "train.parquet")
+    tree = click_config("train.parquet") | {"model": {"name": "careless:Model"}}
+    (tmp_path / "run.yaml").write_text(json.dumps(tree))
+    (tmp_path / "careless.py").write_text(
+        "import threading\n"
+        "for _ in range(2):\n"
+        "    (thread := threading.Thread(target=lambda: {}['key'], name='helper')).start()\n"
+        "    thread.join()\n"
+    )
+    done = embank("train", "run.yaml", cwd=tmp_path, expect_traceback=True)
+    warning, _ = done.stderr.splitlines()
+    assert warning.startswith("The thread 'helper' has ended, and the rest of its work is not done.")
+    assert warning.endswith("careless.py, line 3): KeyError: 'key'")
+    with pytest.raises(AssertionError, match="unhandled exception"):
+        check_output(done.stderr, expect_traceback=False)

@@ -1,6 +1,7 @@
 """Real processes for tests: the `embank` command, an MLflow server and a Ray head."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -13,15 +14,25 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+# The last is how the command reports an exception that did not end it.
+_FAILURE = re.compile(r"Traceback \(most recent call last\)|Exception in thread|Unexpected failure")
 
 
 def environment(**extra):
     return {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **extra}
 
 
-def embank(*arguments, cwd, **extra):
+def check_output(output, expect_traceback):
+    """Fails the test if the command shows an exception that nothing handled, whatever its exit status."""
+    assert expect_traceback or not _FAILURE.search(output), f"The command shows an unhandled exception:\n{output}"
+
+
+def embank(*arguments, cwd, expect_traceback=False, **extra):
+    """Runs the command to its end, with `extra` in its environment."""
     command = [BIN / "embank", *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=environment(**extra), capture_output=True, text=True)
+    done = subprocess.run(command, cwd=cwd, env=environment(**extra), capture_output=True, text=True)
+    check_output(done.stdout + done.stderr, expect_traceback)
+    return done
 
 
 def free_port():
@@ -49,9 +60,10 @@ def family(pid):
 
 
 @contextmanager
-def running(command, log, cwd=None, **extra):
-    """Starts a process, and ends it and its descendants afterwards."""
+def running(command, log, cwd=None, expect_traceback=False, **extra):
+    """Starts a process, and ends it and its descendants afterwards. What `embank` added to the log is checked."""
     with open(log, "a") as output:
+        start = output.tell()
         process = subprocess.Popen(
             list(map(str, command)), cwd=cwd, env=environment(**extra), stdout=output, stderr=output
         )
@@ -62,6 +74,8 @@ def running(command, log, cwd=None, **extra):
             with suppress(psutil.NoSuchProcess):
                 member.kill()
         process.wait()
+    if Path(command[0]).name == "embank":
+        check_output(Path(log).read_bytes()[start:].decode(errors="replace"), expect_traceback)
 
 
 @contextmanager
