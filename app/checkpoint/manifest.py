@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ from app.checkpoint.data_files import DataFile
 from app.config.fitted import Fitted
 from app.errors import InputError
 from app.storage.layout import RowLayout
+from app.uris import is_uri
 
-VERSION = 2
+VERSION = 3
 
 
 class DamageError(Exception):
@@ -111,9 +113,15 @@ class Descent:
     """The step after which a table was added, if not 0."""
     expired: dict[str, int] = dataclasses.field(default_factory=dict)
     """A table's rows of this step or an earlier one are gone, whichever layers still hold them."""
+    way_to_source: str | None = None
+    """The relative path from the run's folder to `source`, if both are local. Moving a project leaves it true."""
 
     def trained_by(self, step: int) -> str | None:
         return next((name for name, last in self.attempts if step <= last), None)
+
+
+def way_between(run_dir: str, source: str) -> str | None:
+    return None if is_uri(run_dir) or is_uri(source) else os.path.relpath(source, run_dir)
 
 
 @dataclass(frozen=True)
@@ -178,6 +186,8 @@ class Manifest:
             _give_tables_their_own_rule(body["settings"])
         # In version 1, the checksum names the model.
         descent = body.get("descent", {"attempts": [(whole["sha256"][:16], body["history"]["step"])]})
+        if whole["version"] == 2 and descent["source"]:
+            descent["way_to_source"] = way_between(body["config"]["run"]["dir"], descent["source"])
         return Manifest(
             **{
                 **body,

@@ -1,7 +1,9 @@
 """Decides whether a config and its data can go on from a checkpoint."""
 
+import codecs
 import functools
 import json
+from contextlib import suppress
 from typing import Any
 
 from app.config import Config
@@ -67,12 +69,14 @@ def _fixed_in_table(config: Config, name: str) -> dict[str, Any]:
 
 
 def check_settings(now: dict[str, Any], then: dict[str, Any], run_dir: str) -> None:
+    """Refuses a resume whose fixed settings mean something else than the checkpoint's."""
+    meant, then = meanings(now), completed(then)
     changes = [
         f"the content of {key} has changed"
         if key.endswith(".init_from")
-        else f"{key} was {json.dumps(value)} and is now {json.dumps(now[key])}"
-        for key, value in completed(then).items()
-        if key in now and now[key] != value
+        else f"{key} was {json.dumps(then[key])} and is now {json.dumps(now[key])}"
+        for key, value in meanings(then).items()
+        if key in now and meant[key] != value
     ]
     if len(changes) > _MOST_NAMED:
         changes[_MOST_NAMED:] = [f"and {len(changes) - _MOST_NAMED} more"]
@@ -81,6 +85,30 @@ def check_settings(now: dict[str, Any], then: dict[str, Any], run_dir: str) -> N
             f"Cannot resume the run in {run_dir}: {'; '.join(changes)}. "
             "Undo that to resume, or set another run.dir, with run.warm_start if it is to keep this model."
         )
+
+
+def labels_of(settings: dict[str, Any]) -> list[str]:
+    return _as_list(settings["data.label"])
+
+
+def meanings(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings in one spelling, for comparing. For example, `standardize` becomes `[standardise]`."""
+    meant = completed(settings)
+    meant["data.transforms"] = {
+        column: [step.replace("standardize", "standardise") for step in _as_list(steps)]
+        for column, steps in meant["data.transforms"].items()
+        if steps
+    }
+    for key in ("data.label_threshold", "data.positive_label"):
+        if not isinstance(meant[key], dict):
+            meant[key] = {} if meant[key] is None else dict.fromkeys(labels_of(settings), meant[key])
+    with suppress(LookupError):  # A name that Python does not know is compared as it is.
+        meant["data.encoding"] = meant["data.encoding"] and codecs.lookup(meant["data.encoding"]).name
+    return meant
+
+
+def _as_list(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value
 
 
 def completed(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,15 +1,16 @@
 """Decides what a new run takes over from an earlier one."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from app.checkpoint.archive import Archive
 from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import Descent, History, Manifest
-from app.checkpoint.resumable import completed
+from app.checkpoint.manifest import Descent, History, Manifest, way_between
+from app.checkpoint.resumable import completed, fixed_settings, meanings
 from app.config import Config
 from app.config.fitted import Fitted
+from app.embedding.shard import COUNTERS
 from app.errors import InputError
 from app.uris import without_credentials
 
@@ -22,18 +23,22 @@ class WarmStart:
     manifest: Manifest
     tables: list[str]
     """Those that go on."""
+    anew: list[str] = field(default_factory=list)
+    """The dense weights that do not."""
 
     @property
     def history(self) -> History:
         """Steps and samples go on counting. The tables' traffic starts at zero."""
         before = self.manifest.history
-        return History(before.step, before.samples, tables={x: {"rows": before.tables[x]["rows"]} for x in self.tables})
+        tables = {name: dict.fromkeys(COUNTERS, 0) | {"rows": before.tables[name]["rows"]} for name in self.tables}
+        return History(before.step, before.samples, tables=tables)
 
     def descent(self, config: Config) -> Descent:
         before, step = self.manifest.descent, self.manifest.step
         return replace(
             before,
             source=without_credentials(self.location),
+            way_to_source=way_between(config.run_dir, self.location),
             first_step=step,
             created={name: before.created.get(name, 0) if name in self.tables else step for name in config.tables},
             expired={name: through for name, through in before.expired.items() if name in self.tables},
@@ -41,8 +46,8 @@ class WarmStart:
 
     def fitted(self, config: Config) -> Fitted:
         """The model has learnt from numbers that were scaled and cut this way, so the new data's are too."""
-        before, transforms = self.manifest.fitted, self.manifest.settings["data.transforms"]
-        alike = [x for x in config.data.dense if config.data.transforms.get(x) == transforms.get(x)]
+        before, transforms = self.manifest.fitted, meanings(self.manifest.settings)["data.transforms"]
+        alike = [x for x in config.data.dense if config.data.transforms_of(x) == transforms.get(x, [])]
         return replace(
             before,
             widths={name: width for name, width in before.widths.items() if name in config.data.dense},
@@ -51,14 +56,14 @@ class WarmStart:
         )
 
 
-def find_warm_start(config: Config, settings: dict[str, Any]) -> WarmStart | None:
+def find_warm_start(config: Config) -> WarmStart | None:
     if (location := config.run.warm_start) is None:
         return None
     if (manifest := Archive(Folder(location)).latest()) is None:
         raise InputError(
             f"run.warm_start: {location} holds no checkpoint. Give the run.dir of a run that has saved one."
         )
-    then = completed(manifest.settings)
+    settings, then = fixed_settings(config), completed(manifest.settings)
     tables = [name for name in config.tables if _goes_on(name, settings, then, location)]
     changes = ""
     for what, names in (("New", config.tables), ("Dropped", then["tables"])):
@@ -86,8 +91,20 @@ def _goes_on(table: str, now: dict[str, Any], then: dict[str, Any], location: st
 
 def check_same_source(config: Config, last: Manifest) -> None:
     """A run that has a checkpoint needs its source no more, but would silently ignore another."""
-    if config.run.warm_start and without_credentials(config.run.warm_start) != last.descent.source:
+    if config.run.warm_start and not _is_source(config.run.warm_start, config.run_dir, last.descent):
         raise InputError(
             f"{config.run_dir} holds a run that began from {last.descent.source or 'nothing'}, not run.warm_start. "
             "Set another run.dir to warm-start, or remove run.warm_start to resume."
         )
+
+
+def _is_source(location: str, run_dir: str, descent: Descent) -> bool:
+    """The source may be where it was, have moved along with the run, or show by its checkpoint that it is the one."""
+    if descent.source is None:
+        return False
+    if without_credentials(location).rstrip("/") == descent.source.rstrip("/"):
+        return True
+    if descent.way_to_source and descent.way_to_source == way_between(run_dir, location):
+        return True
+    found, step = Archive(Folder(location)).latest(), descent.first_step
+    return found is not None and found.step == step and found.descent.trained_by(step) == descent.trained_by(step)

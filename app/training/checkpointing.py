@@ -54,6 +54,7 @@ class Checkpointer:
         if self.resumed:
             check_settings(job.settings, self.resumed.settings, job.config.run_dir)
         self.origin, self.history, descent = None, History(), Descent()
+        self._anew = job.warm_start.anew if job.warm_start and not self.resumed else []
         if self.resumed:
             self.origin = Origin(self._archive, self.resumed, list(job.config.tables), host.mirror)
             self.history, descent = self.resumed.history, self.resumed.descent
@@ -79,7 +80,8 @@ class Checkpointer:
         if origin := self.origin:
             with origin.archive.explaining_damage():
                 content = origin.archive.read_whole(origin.manifest.dense)
-            dense.load(content, origin.manifest.settings["train.optimizer"], strict=self.resumed is not None)
+            optimizer = origin.manifest.settings["train.optimizer"]
+            dense.load(content, optimizer, strict=self.resumed is not None, anew=self._anew)
 
     def start_clock(self) -> None:
         self._saved_at = time.monotonic()

@@ -1,6 +1,6 @@
 """The dense model: a replica on every rank, kept in step by one all-reduce a step."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -97,9 +97,9 @@ class DenseModel:
         named = {f"optimizer/{key}/{self._names[i]}": x for i, state in states.items() for key, x in state.items()}
         return join_dense(self.model.state_dict(), named)
 
-    def load(self, content: bytes, optimizer: str, strict: bool) -> None:
-        """The learning rate stays the config's."""
-        tensors, left_out = load_model(self.model, content, strict)
+    def load(self, content: bytes, optimizer: str, strict: bool, anew: Collection[str] = ()) -> None:
+        """Loads what `save` wrote, but for the weights that start `anew`. The learning rate stays the config's."""
+        tensors, left_out = load_model(self.model, content, strict, anew)
         for name, before in zip(self._statistics, self._at_step_start, strict=True):
             before.copy_(self.model.get_buffer(name))
         if self.optimizer is not None and optimizer == self._kind:
@@ -113,11 +113,16 @@ class DenseModel:
             self.optimizer.load_state_dict(whole)
 
 
-def load_model(model: nn.Module, content: bytes, strict: bool = True) -> tuple[dict[str, Tensor], list[str]]:
-    """Loads what `DenseModel.save` wrote. Returns the optimizer's tensors, and the model's that found no match."""
+def load_model(
+    model: nn.Module, content: bytes, strict: bool = True, anew: Collection[str] = ()
+) -> tuple[dict[str, Tensor], list[str]]:
+    """Loads what `DenseModel.save` wrote. Returns the optimizer's tensors, and the model's that were left out.
+
+    Unless it is `strict`, it leaves out the weights that find no match, and those that start `anew`.
+    """
     weights, of_optimizer = split_dense(content)
     own = model.state_dict()
-    left_out = [name for name, tensor in own.items() if name not in weights or weights[name].shape != tensor.shape]
+    left_out = [name for name in own if name in anew or name not in weights or weights[name].shape != own[name].shape]
     try:
         model.load_state_dict(weights if strict else own | {name: weights[name] for name in own.keys() - left_out})
     except RuntimeError as error:

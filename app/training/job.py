@@ -7,12 +7,11 @@ import uuid
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import nn
-
 from app.checkpoint.archive import Archive
 from app.checkpoint.data_files import DataFile, find_training_files
 from app.checkpoint.folder import Folder
 from app.checkpoint.resumable import BAD_ROWS, check_settings, fixed_settings
+from app.checkpoint.stored_order import in_stored_order
 from app.checkpoint.warm_start import WarmStart, check_same_source, find_warm_start
 from app.config import Config
 from app.config.fitted import Fitted
@@ -22,6 +21,7 @@ from app.data.groups import RowGroup
 from app.models.build import build_model
 from app.planning.profile import Profile, take_profile
 from app.training.dense import load_model
+from app.training.warm_weights import weights_to_start_anew
 
 log = logging.getLogger(__name__)
 
@@ -48,15 +48,15 @@ class Job:
 
 
 def prepare_job(config: Config) -> Job:
-    archive = Archive(Folder(config.run_dir))
-    settings = fixed_settings(config)
+    archive, warm, fitted = Archive(Folder(config.run_dir)), None, Fitted()
     if last := archive.latest():
         check_same_source(config, last)
+        config, fitted = in_stored_order(config, last.settings), last.fitted
+    elif warm := find_warm_start(config):
+        config, fitted = in_stored_order(config, warm.manifest.settings), warm.fitted(config)
+    settings = fixed_settings(config)
+    if last:
         check_settings(settings, last.settings, config.run_dir)
-        warm, fitted = None, last.fitted
-    else:
-        warm = find_warm_start(config, settings)
-        fitted = warm.fitted(config) if warm else Fitted()
     files = find_training_files(config.data, last.data if last else None, config.run_dir)
     if files.arrived:
         log.info("Leaving out %d file(s) that arrived after this run began.", files.arrived)
@@ -74,7 +74,7 @@ def prepare_job(config: Config) -> Job:
         run = last.run
     else:
         if warm:
-            _try_warm_weights(model, warm)
+            warm = replace(warm, anew=weights_to_start_anew(model, config, warm))
         run = _name_run(archive, config, settings, files.recorded, warm)
     return Job(
         config=config,
@@ -90,14 +90,6 @@ def prepare_job(config: Config) -> Job:
         copies=dataset.copies,
         warm_start=warm,
     )
-
-
-def _try_warm_weights(model: nn.Module, warm: WarmStart) -> None:
-    source = Archive(Folder(warm.location))
-    with source.explaining_damage():
-        _, anew = load_model(model, source.read_whole(warm.manifest.dense), strict=False)
-    if anew:
-        log.warning("These dense weights are new or have another shape, so they start anew: %s.", ", ".join(anew))
 
 
 def _name_run(

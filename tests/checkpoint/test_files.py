@@ -206,8 +206,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(undisturbed, mount):
 def test_a_newer_format_is_refused(resume, run_dir):
     resume("train.max_steps=1")
     (path,) = run_dir.glob("checkpoints/*")
-    path.write_text(json.dumps({"version": 3}))
-    with pytest.raises(InputError, match=r"format version 3, and this Embank reads up to 2\. Upgrade"):
+    path.write_text(json.dumps({"version": 4}))
+    with pytest.raises(InputError, match=r"format version 4, and this Embank reads up to 3\. Upgrade"):
         resume()
 
 

@@ -1,3 +1,5 @@
+import hashlib
+import json
 import shutil
 
 import numpy as np
@@ -6,7 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from app.config import build_config
 from app.errors import InputError
+from app.tracking.report import Report
 from tests.support.clicks import click_config, write, write_clicks
 from tests.support.plain import PlainModel
 from tests.support.ranks import train
@@ -62,3 +66,41 @@ def test_what_cannot_go_on_is_refused(days, tmp_path):
         train(tree, source, "tables.item.dim=8")
     with pytest.raises(InputError, match="holds a run that began from nothing"):
         train(tree, f"run={{dir: {tmp_path}/first, warm_start: {tmp_path}/other}}")
+
+
+def test_the_report_can_be_made_after_every_event_of_a_warm_start(days, tmp_path):
+    train(tree := click_config(days[0]), f"run.dir={tmp_path}/first")
+    report = Report(build_config(tree))
+    planned, *events = train(click_config(days[1]), f"run.warm_start={tmp_path}/first").events
+    report.send(planned)
+    for event in events:
+        report.send(event)
+        assert "tag_mean" in report.render()
+
+
+def as_version_2(path):
+    body = json.loads(path.read_text())["checkpoint"]
+    body["descent"].pop("way_to_source", None)
+    digest = hashlib.sha256(json.dumps(body).encode()).hexdigest()
+    path.write_text(json.dumps({"version": 2, "sha256": digest, "checkpoint": body}))
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_project_that_moves_twice_resumes_without_its_source_but_not_with_another(days, tmp_path, released):
+    def go_on(project, steps, source="first"):
+        run = f"run={{dir: {tmp_path}/{project}/second, warm_start: {tmp_path}/{project}/{source}}}"
+        return train(click_config(days[1]), run, f"train.max_steps={steps}").started.step
+
+    for name in ("first", "other"):
+        train(click_config(days[0]), f"run.dir={tmp_path}/a/{name}")
+    go_on("a", 1)
+    if released:
+        as_version_2(max(tmp_path.glob("a/second/checkpoints/*")))
+    (tmp_path / "a").rename(tmp_path / "b")
+    (tmp_path / "b/first").rename(tmp_path / "b/renamed")
+    assert go_on("b", 2, source="renamed") == 6
+    shutil.rmtree(tmp_path / "b/renamed")
+    (tmp_path / "b").rename(tmp_path / "c")
+    assert go_on("c", 3) == 7
+    with pytest.raises(InputError, match=r"holds a run that began from .*/a/first"):
+        go_on("c", 4, source="other")

@@ -1,5 +1,6 @@
 """Users' models. They import nothing from `app`."""
 
+import itertools
 import os
 import time
 
@@ -26,6 +27,23 @@ class Smooth(nn.Module):
 
     def forward(self, dense, pooled):
         return self.layers(torch.cat([dense, *(pooled[name] for name in self.features)], dim=1)).squeeze(1)
+
+
+class InOrder(nn.Module):
+    """Takes its features, its labels and its options by position, as the example in the docs does."""
+
+    def __init__(self, dense_dim, feature_dims, sizes, outputs=1):
+        super().__init__()
+        self.towers = nn.ModuleList(nn.Linear(dim, 3) for dim in feature_dims.values())
+        widths = [dense_dim + 3 * len(feature_dims), *sizes.values()]
+        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(widths))
+        self.heads = nn.ModuleList(nn.Linear(widths[-1], 1) for _ in range(outputs))
+
+    def forward(self, dense, pooled):
+        x = torch.cat([dense, *(tower(x) for tower, x in zip(self.towers, pooled.values(), strict=True))], dim=1)
+        for layer in self.layers:
+            x = layer(x).tanh()
+        return torch.cat([head(x) for head in self.heads], dim=1)
 
 
 class Probe(nn.Module):
