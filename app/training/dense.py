@@ -11,6 +11,7 @@ from app.collectives import Channel
 from app.config import Config
 from app.errors import InputError
 from app.hashing import derive_seed
+from app.training.lone_sample import batch_norms, taking_one_sample
 
 _OPTIMIZERS: dict[str, Any] = {
     "adam": torch.optim.Adam,
@@ -26,6 +27,7 @@ class DenseModel:
     def __init__(self, model: nn.Module, config: Config, channel: Channel, device: torch.device, extras: int) -> None:
         self.model, self._autocast = model.to(device), config.train.autocast
         self._forward = torch.compile(model) if config.train.compile else model
+        self._batch_norms = batch_norms(model)
         self._channel, self._device, self._seed = channel, device, config.run.seed
         for tensor in (*model.parameters(), *model.buffers()):
             channel.copy_from_first(tensor)
@@ -70,6 +72,9 @@ class DenseModel:
     def logits(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
         """float32 [samples, labels]."""
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast):
+            if len(dense) == 1 and self._batch_norms:
+                with taking_one_sample(self._batch_norms):
+                    return self.model(dense, pooled).float().reshape(1, -1)
             return self._forward(dense, pooled).float().reshape(len(dense), -1)
 
     def reduce(self, extras: Sequence[Tensor | float]) -> tuple[Tensor, Tensor]:

@@ -163,6 +163,16 @@ def test_updates_too_small_for_sixteen_bits_add_up(tmp_path, device, dtype):
     assert row.mean() == pytest.approx(0.98, abs=0.001)
 
 
+def test_a_float16_one_is_nine_tenths_after_a_thousand_updates_that_each_would_round_away(tmp_path, device):
+    assert np.float16(1 - 0.0001) == 1
+    ones = write(tmp_path / "ones.parquet", id=[7], embedding=[[1.0] * 256])
+    tree = probe(tmp_path, [7] * 1000, [0.0001 / 1000] * 1000, dim=256, init_from=ones, dtype="float16")
+    row = train(tree, "train.batch_size=1", keys=[("t", 7)], device=device).rows["t", 7]
+    # A weight falls by 2⁻¹¹ with a chance of 0.2 a step, so it deviates by 2⁻¹¹ * √(1000 * 0.2 * 0.8) = 0.0062.
+    np.testing.assert_allclose(row, 0.9, atol=5 * 0.0062)
+    assert row.mean() == pytest.approx(0.9, abs=5 * 0.0062 / 16)
+
+
 def test_a_step_s_collectives_do_not_grow_with_the_tables(tmp_path, monkeypatch):
     calls, real = [], Channel._run
     monkeypatch.setattr(Channel, "_run", lambda self, kind, *rest: calls.append(kind) or real(self, kind, *rest))
