@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from app.tracking.refusals import Refusals
 from app.tracking.series import safe_name
 from app.uris import without_credentials
 
@@ -56,6 +57,7 @@ class MlflowRun:
         page = f"{without_credentials(uri).rstrip('/')}/#/experiments/{found.info.experiment_id}/runs/{self.id}"
         self.link = page + _TRAINING_PAGES if uri.startswith("http") else None
         self._sent = self._last_steps()
+        self._refusals = Refusals(probe=lambda: client.set_tag(self.id, RUN_TAG, run))
 
     def log_params(self, params: Mapping[str, str]) -> None:
         """A param cannot change, so the value that a resumed run has instead becomes a tag."""
@@ -64,7 +66,7 @@ class MlflowRun:
         logged, tags = self._before.params, self._before.tags
         new = [Param(key, value) for key, value in params.items() if key not in logged]
         for start in range(0, len(new), _BATCH_PARAMS):
-            self._client.log_batch(self.id, params=new[start : start + _BATCH_PARAMS])
+            self._log("params", new[start : start + _BATCH_PARAMS])
         self.set_tags({key: value for key, value in params.items() if tags.get(key, logged.get(key, value)) != value})
 
     def set_tags(self, tags: Mapping[str, str]) -> None:
@@ -72,7 +74,7 @@ class MlflowRun:
 
         every = [RunTag(key, without_credentials(value)[:_MAX_TAG]) for key, value in tags.items()]
         for start in range(0, len(every), _BATCH_PARAMS):
-            self._client.log_batch(self.id, tags=every[start : start + _BATCH_PARAMS])
+            self._log("tags", every[start : start + _BATCH_PARAMS])
 
     def unsent(self, points: Sequence[TimedPoint]) -> list[TimedPoint]:
         """A metric cannot be taken back, so steps that are trained again after a restart are not sent again."""
@@ -87,14 +89,16 @@ class MlflowRun:
     def log_metrics(self, points: Sequence[TimedPoint]) -> None:
         from mlflow.entities import Metric
 
-        if points:
-            self._client.log_batch(self.id, metrics=[Metric(*point) for point in points])
+        self._log("metrics", [Metric(*point) for point in points])
 
     def log_text(self, name: str, text: str) -> None:
         self._client.log_text(self.id, text, name)
 
     def end(self, status: str) -> None:
         self._client.set_terminated(self.id, status)
+
+    def _log(self, kind: str, items: Sequence[Any]) -> None:
+        self._refusals.send(items, lambda part: self._client.log_batch(self.id, **{kind: part}))
 
     def _last_steps(self) -> dict[str, int]:
         """Points are sent in the order of their steps, so no metric is ahead of the loss."""

@@ -17,6 +17,7 @@ from app.config import Config
 from app.config.convert import public_tree
 from app.tracking import report
 from app.tracking.events import Event, Interrupted, Summary
+from app.tracking.failures import Failures
 from app.tracking.mlflow_run import BATCH_METRICS, MlflowRun, TimedPoint, configure_client
 from app.tracking.series import Series, params_of
 from app.uris import last_part, without_credentials
@@ -48,7 +49,7 @@ class MlflowSink:
         self._uploaded: dict[str, str] = {}
         self._uploaded_at = -math.inf
         self._closing, self._wake = threading.Event(), threading.Event()
-        self._failing = self._uploads_failing = False
+        self._failing = self._uploads_failing = self._overflowed = False
         self._thread = threading.Thread(target=self._run, name="mlflow", daemon=True)
         self._thread.start()
 
@@ -57,7 +58,11 @@ class MlflowSink:
 
     def send(self, event: Event) -> None:
         now = int(time.time() * 1000)
-        self._points.extend((name, value, now, step) for name, value, step in self._series.points(event))
+        points = [(name, value, now, step) for name, value, step in self._series.points(event)]
+        if len(self._points) + len(points) > _MAX_QUEUED and not self._overflowed:
+            self._overflowed = True
+            log.warning("Over %s points wait for MLflow, so the oldest are dropped.", f"{_MAX_QUEUED:,}")
+        self._points.extend(points)
         match event:
             case Summary(diagnosis=found) if found:
                 self.tag({"embank.bottleneck": found.bottleneck, "embank.diagnosis": f"{found.finding} {found.advice}"})
@@ -74,7 +79,8 @@ class MlflowSink:
             log.warning("MLflow at %s did not get all of this run's metrics.", without_credentials(self._uri))
 
     def _run(self) -> None:
-        with suppress(_GaveUpError):
+        # `close` reports giving up.
+        with Failures().losing("MLflow gets no more of this run's metrics"), suppress(_GaveUpError):
             experiment, name = self._config.mlflow.experiment, last_part(self._config.run_dir)
             run = self._retrying(lambda: MlflowRun(self._uri, experiment, self._name, name))
             self.run_id, self.link = run.id, run.link

@@ -1,4 +1,9 @@
+import json
+import math
+import socket
 import threading
+import urllib.request
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -6,12 +11,14 @@ from mlflow import MlflowClient
 
 from app.config import build_config, load_config
 from app.stopwatch import STAGES
-from app.tracking.events import Progress, Started, Summary
+from app.tracking import mlflow_sink
+from app.tracking.events import Evaluated, Progress, Started, Summary
 from app.tracking.mlflow_run import configure_client
 from app.tracking.mlflow_sink import MlflowSink
 from app.tracking.provenance import data_tags
 from app.tracking.report import Report
 from app.tracking.series import Series, params_of, safe_name
+from app.training.checkpointing import Host
 from tests.support.clicks import click_config, write_clicks
 from tests.support.ranks import train
 from tests.support.servers import free_port, mlflow_server, wait_until
@@ -142,6 +149,87 @@ def test_a_server_that_never_answers_does_not_fail_the_run(caplog):
     assert sink.run_id is None
     assert "did not get all" in caplog.text
     assert "hunter2" not in caplog.text
+
+
+def test_a_run_trains_to_its_end_while_the_first_request_to_mlflow_still_hangs(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3600")  # Past the test's own limit, so any wait fails it.
+    tree = click_config(write_clicks(tmp_path / "t.parquet"))
+    config = build_config(tree)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        sink = MlflowSink(config, f"http://127.0.0.1:{server.getsockname()[1]}", "abc", Report(config), patience=0)
+        with server.accept()[0] as request:
+            assert request.recv(3) == b"GET"
+            trained = train(tree, "mlflow.every_seconds=0", host_of=lambda world, emit: Host(sink.send))
+            sink.send(trained.summary)
+            sink.close("FINISHED")
+            assert trained.summary.steps == 20
+            assert "Cannot log" not in caplog.text  # The request has not failed yet.
+    assert "did not get all" in caplog.text
+    wait_until(lambda: "Cannot log" in caplog.text)
+
+
+@contextmanager
+def refusing_proxy(uri, refusal):
+    """Yields a URI in front of a server, and the bodies that it has refused. `refusal` gives a status for a body."""
+    refused = []
+
+    class Proxy(BaseHTTPRequestHandler):
+        def forward(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if status := refusal(body.decode()):
+                refused.append(body.decode())
+                answer = json.dumps({"error_code": "INVALID_PARAMETER_VALUE"} if status == 400 else "no").encode()
+            else:
+                headers = {"Content-Type": "application/json"}
+                try:
+                    reply = urllib.request.urlopen(
+                        urllib.request.Request(uri + self.path, body or None, headers, method=self.command)
+                    )
+                except urllib.error.HTTPError as error:
+                    reply = error
+                status, answer = reply.status, reply.read()
+            self.wfile.write(b"HTTP/1.0 %d -\r\n\r\n%s" % (status, answer))
+
+        do_GET = do_POST = do_PUT = forward
+
+    with HTTPServer(("127.0.0.1", 0), Proxy) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", refused
+        server.shutdown()
+
+
+def test_what_a_server_refuses_for_good_is_lost_alone_with_one_warning(tmp_path, caplog):
+    statuses = {"table/t/rows": 400, "tables.t.dim": 500, "secret.tag": 403, "NaN": 400}
+
+    def refusal(body):
+        return next((status for word, status in statuses.items() if f'"{word}"' in body), None)
+
+    with mlflow_server(tmp_path, free_port()) as uri, refusing_proxy(uri, refusal) as (proxy, refused):
+        sink = sink_for(config_with(["t"], "mlflow.every_seconds=0"), proxy, "abc")
+        sink.tag({"secret.tag": "a", "plain.tag": "b"})
+        sink.send(started())
+        for step in range(1, 41):
+            sink.send(progress(step, step, step))
+            sink.send(Evaluated(step, {"logloss": math.nan if step <= 20 else 0.25}))
+        sink.close("FINISHED")
+        run = (client := MlflowClient(uri)).get_run(sink.run_id)
+        names = "train/loss", "table/t/evictions", "table/t/rows", "eval/logloss"
+        assert [len(client.get_metric_history(sink.run_id, name)) for name in names] == [40, 40, 0, 20]
+    assert (run.info.status, run.data.tags["plain.tag"], run.data.params["train.epochs"]) == ("FINISHED", "b", "1")
+    warnings = [record.message.partition(",")[0] for record in caplog.records if record.name.startswith("app")]
+    lost = "param 'tables.t.dim'", "tag 'secret.tag'", "metric 'table/t/rows'", "metric 'eval/logloss'"
+    assert warnings == [f"MLflow refuses the {what}" for what in lost]
+    assert sum("table/t/rows" in body for body in refused) < 40  # It is not tried again for every point.
+
+
+def test_points_that_an_outage_pushes_out_of_the_queue_are_reported_once(monkeypatch, caplog):
+    monkeypatch.setattr(mlflow_sink, "_MAX_QUEUED", 100)
+    sink = sink_for(config_with(["t"]), f"http://127.0.0.1:{free_port()}", "abc")
+    sink.send(started())
+    for step in (80, 160, 240):
+        sink.send(progress(step, 1, 1, losses=80))
+    sink.close("FINISHED")
+    assert caplog.text.count("Over 100 points wait for MLflow, so the oldest are dropped.") == 1
 
 
 def test_a_connection_that_the_server_drops_is_no_failure():
