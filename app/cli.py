@@ -3,6 +3,7 @@
 import logging
 import sys
 import threading
+from contextlib import suppress
 
 import typer
 
@@ -29,7 +30,8 @@ class _CurrentStderr(logging.Handler):
     """A progress bar replaces `sys.stderr` while it shows, to keep other lines above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(without_credentials(self.format(record)), file=sys.stderr, flush=True)
+        with suppress(BrokenPipeError):  # The reader has gone, as `head` does. That must not end the caller's work.
+            print(without_credentials(self.format(record)), file=sys.stderr, flush=True)
 
 
 def main() -> None:

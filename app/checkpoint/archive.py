@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from app.checkpoint.folder import PARTIAL, Folder
 from app.checkpoint.manifest import DamageError, Manifest, WholeFile, needing
 from app.errors import EmbankError, StorageError
+from app.tracking.failures import Failures
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Archive:
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
+        self._failures = Failures()
 
     def attempts(self) -> list[Attempt]:
         matches = (re.fullmatch(r"attempts/(\d+)-(\w+)-(\d+)", name) for name in self.folder.names("attempts"))
@@ -66,6 +68,7 @@ class Archive:
     def commit(self, manifest: Manifest, keep: int) -> None:
         """Every file that the manifest names must be durable already. It becomes the newest, even if it goes back."""
         self._check_current(manifest.attempt)
+        self._check_present(manifest)
         self.folder.write(manifest.name, manifest.encode())
         # A later attempt either has seen this manifest, or is seen here, before its checkpoint can be deleted.
         self._check_current(manifest.attempt)
@@ -90,12 +93,31 @@ class Archive:
         """Deletes the files of this and earlier attempts that no checkpoint names."""
         try:
             needed = {file.name for name in self.manifest_names() for file in self.manifest(name).files}
-        except DamageError:
-            return  # What that checkpoint needs is unknown, until it is retired in its turn.
+        except DamageError as damage:  # What that checkpoint needs is unknown, until it is retired in its turn.
+            self._failures.report("No old files are deleted for now", StorageError(self.explain(damage)))
+            return
         unfinished = [name for name in self.folder.names("checkpoints") if name.endswith(PARTIAL)]
         for name in self.folder.names("files") + unfinished:
             if name not in needed and 0 < _attempt_of(name) <= attempt:
                 self.folder.delete(name)
+
+    def check_ends_at(self, step: int) -> None:
+        """Raises unless the newest checkpoint is of this step, and has all of its files."""
+        if (last := self.latest()) is None or last.step != step:
+            raise self._vanished(f"the checkpoint of step {step:,}")
+        self._check_present(last)
+
+    def _check_present(self, manifest: Manifest) -> None:
+        """A checkpoint builds on earlier ones' files, and a write makes a folder again that has gone."""
+        for name in sorted({file.name for file in manifest.files} - set(self.folder.names("files"))):
+            if self.folder.size(name) is None:  # On NFS, a listing may lag behind another node's write.
+                raise self._vanished(name)
+
+    def _vanished(self, what: str) -> StorageError:
+        return StorageError(
+            f"{self.folder.show('')} has lost {what}: it was deleted or moved during training. If the folder was "
+            "moved, set run.dir to its new place to resume. Otherwise restore it, or train in a new run.dir."
+        )
 
     def _check_current(self, attempt: int) -> None:
         if self._last_number() > attempt:

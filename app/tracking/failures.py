@@ -31,7 +31,7 @@ class Failures:
         """Turns an exception of the block into that warning."""
         try:
             yield
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # Rich exits when its pipe is closed, which would end a thread.
             self.report(loss, error)
 
     def of_thread(self, failure: threading.ExceptHookArgs) -> None:

@@ -6,14 +6,15 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from app.errors import StorageError
 from app.tracking import report
 from app.tracking.events import Event, Progress, Saved, Started, Summary
+from app.tracking.failures import Failures
 
 VERSION = 1
+SUMMARY = "summary.json"
 _STATUS_SECONDS, _CLOSE_SECONDS = 0.5, 30
 
 
@@ -24,6 +25,7 @@ class RunFiles:
         self.summary: Summary | None = None
         self._write, self._page, self._closing = write, page, threading.Event()
         self._status: dict[str, Any] = {}
+        self._failures = Failures()
         self._thread = threading.Thread(target=self._keep_writing, name="status", daemon=True)
         self._thread.start()
 
@@ -43,6 +45,8 @@ class RunFiles:
     def close(self, status: str) -> None:
         self._closing.set()
         self._thread.join(_CLOSE_SECONDS)
+        if self._thread.is_alive():
+            raise StorageError(f"Writing it and the report to run.dir has taken over {_CLOSE_SECONDS} s.")
 
     def summary_json(self, mlflow_run_id: str | None) -> bytes:
         assert self.summary is not None
@@ -55,10 +59,11 @@ class RunFiles:
         written, reported_at, closing = self._status, -math.inf, False
         while not closing:
             closing = self._closing.wait(_STATUS_SECONDS)
-            with suppress(StorageError):  # The next checkpoint reports a fault that lasts.
+            with self._failures.losing("status.json is out of date until it can be written again"):
                 if (status := self._status) is not written:
                     self._write("status.json", _encode(status), durable=False)
                     written = status
+            with self._failures.losing(f"{report.NAME} is out of date until it can be written again"):
                 if (closing or self._page.is_stale(reported_at)) and (page := self._page.render()):
                     reported_at = time.monotonic()
                     self._write(report.NAME, page.encode(), durable=False)

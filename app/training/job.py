@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import uuid
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from app.checkpoint.archive import Archive
 from app.checkpoint.data_files import DataFile, find_training_files
 from app.checkpoint.folder import Folder
+from app.checkpoint.manifest import Manifest
 from app.checkpoint.resumable import BAD_ROWS, check_settings, fixed_settings
 from app.checkpoint.stored_order import in_stored_order
 from app.checkpoint.warm_start import WarmStart, check_same_source, find_warm_start
@@ -21,9 +21,8 @@ from app.data.groups import RowGroup
 from app.models.build import build_model
 from app.planning.profile import Profile, take_profile
 from app.training.dense import load_model
+from app.training.lone_sample import warn_of_lone_samples
 from app.training.warm_weights import weights_to_start_anew
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,14 @@ class Job:
     copies: list[Copy]
     warm_start: WarmStart | None
     """Until the run has a checkpoint of its own."""
+    last: Manifest | None = None
+    """The run's newest checkpoint when the job was prepared."""
+    arrived: int = 0
+    """How many files of `data.train` are left out, since they arrived after the run began."""
+
+    def steps(self, after: int) -> range:
+        """The numbers of all of the run's steps, if it was warm-started `after` that step."""
+        return range(after + 1, after + 1 + self.config.train.steps(sum(group.rows for group in self.train)))
 
 
 def prepare_job(config: Config) -> Job:
@@ -58,14 +65,12 @@ def prepare_job(config: Config) -> Job:
     if last:
         check_settings(settings, last.settings, config.run_dir)
     files = find_training_files(config.data, last.data if last else None, config.run_dir)
-    if files.arrived:
-        log.info("Leaving out %d file(s) that arrived after this run began.", files.arrived)
-
     dataset = open_dataset(replace(config, fitted=fitted), files.paths)
     config = dataset.config
     settings[BAD_ROWS] = dataset.skipped_train_rows
     profile = take_profile(config, dataset.train, dataset.pretrained)
     model = build_model(config)
+    warn_of_lone_samples(model, config)
 
     if last:
         check_settings(settings, last.settings, config.run_dir)  # Now with the count of bad rows.
@@ -89,6 +94,8 @@ def prepare_job(config: Config) -> Job:
         skipped_rows=dataset.skipped_rows,
         copies=dataset.copies,
         warm_start=warm,
+        last=last,
+        arrived=files.arrived,
     )
 
 

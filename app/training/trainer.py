@@ -44,8 +44,7 @@ class Trainer:
         self._feed = Feed(plan, shard, world)
         self._verdicts = Verdicts(shard.backend.streams.compute, int(any(world.gpus)), world.stopwatch)
         self.checkpointer = Checkpointer(job, plan, world, host, self._emit)
-        history, first = self.checkpointer.history, self.checkpointer.first_step + 1
-        self._steps = range(first, first + job.config.train.steps(sum(group.rows for group in job.train)))
+        history, self._steps = self.checkpointer.history, job.steps(self.checkpointer.first_step)
         self.meter = Meter(job.config, shard, world, self._channel, self._emit, history)
         self.stopping = Stopping(job.config.eval, history.evaluations, self._steps, history.step)
         self._tracer = Tracer(job.config, world, device, range(history.step + 1, self._steps.stop), self._emit)

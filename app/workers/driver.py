@@ -18,10 +18,11 @@ from app.errors import EmbankError
 from app.storage.scratch import remove_abandoned
 from app.tracking import report
 from app.tracking.console import ConsoleSink
-from app.tracking.events import Event, Sink
 from app.tracking.mlflow_sink import MlflowSink
 from app.tracking.provenance import code_tags, data_tags
-from app.tracking.run_files import RunFiles
+from app.tracking.run_files import SUMMARY, RunFiles
+from app.tracking.sinks import Sinks
+from app.training.finished import is_finished, nothing_to_train
 from app.training.job import Job, prepare_job
 from app.uris import join, last_part
 from app.workers.environment import configure_ray, interrupt_on_signals
@@ -46,32 +47,43 @@ def _train(config: Config) -> bool:
     sys.path.append(os.getcwd())  # A user's model is imported from there.
     check_run_dir(config)
     uri, job = tracking_uri(config), prepare_job(config)
+    if is_finished(job):
+        log.warning("%s", nothing_to_train(job))
+        return True
+    if job.arrived:
+        log.info("Leaving out %d file(s) that arrived after this run began.", job.arrived)
+    config = job.config  # In the order of its checkpoint.
     configure_ray(config.cluster)
     from app.workers.cluster import check_local_machine
 
     check_local_machine(job)
-    folder = Folder(config.run_dir)
+    folder, patient = Folder(config.run_dir), Folder(config.run_dir, config.cluster.timeout_seconds)
     with lease(folder):
         Archive(folder).begin(job.run, workers=0)
         remove_copies(join(config.run_dir, FOLDER), but=job.copies)
         page = report.Report(config)
         files, mlflow = RunFiles(folder.write, page), MlflowSink(config, uri, job.run, page)
-        sinks: list[Sink] = [page, ConsoleSink(), files, mlflow]
+        sinks = Sinks()
+        sinks.add(page, "The report")
+        sinks.add(ConsoleSink(), "The progress on this console")
+        sinks.add(files, "status.json")
+        sinks.add(mlflow, "The metrics in MLflow")
         status = "KILLED"
         try:
             _train_on_ray(job, folder, sinks, mlflow.tag)
-            status = "FINISHED" if files.summary else status
+            if files.summary:
+                Archive(patient).check_ends_at(files.summary.steps)
+                status = "FINISHED"
         except Exception:
             status = "FAILED"
             raise
         finally:
-            for sink in sinks:
-                sink.close(status)
+            sinks.close(status)
             remove_abandoned(Path(config.scratch_dir))
         if status == "KILLED":
             return False
-        Folder(config.run_dir, config.cluster.timeout_seconds).write("summary.json", files.summary_json(mlflow.run_id))
-    log.info("Report: %s\nSummary: %s", folder.show(report.NAME), folder.show("summary.json"))
+        patient.write(SUMMARY, files.summary_json(mlflow.run_id))
+    log.info("Report: %s\nSummary: %s", folder.show(report.NAME), folder.show(SUMMARY))
     if mlflow.run_id and uri.startswith("sqlite:"):
         log.info("Metrics: mlflow ui --backend-store-uri %s", shlex.quote(uri))
     elif mlflow.run_id:
@@ -79,7 +91,7 @@ def _train(config: Config) -> bool:
     return True
 
 
-def _train_on_ray(job: Job, folder: Folder, sinks: list[Sink], tag: Callable[[dict[str, str]], None]) -> None:
+def _train_on_ray(job: Job, folder: Folder, sinks: Sinks, tag: Callable[[dict[str, str]], None]) -> None:
     from app.workers.cluster import connect
     from app.workers.launch import RAY_FOLDER, launch
     from app.workers.prometheus import PrometheusSink
@@ -89,15 +101,11 @@ def _train_on_ray(job: Job, folder: Folder, sinks: list[Sink], tag: Callable[[di
     tag(code_tags() | data_tags(config.data.train, [file.fingerprint for file in job.data], samples))
     # Ray Train wants a new name each time, and makes a folder of it.
     unique_name = re.sub(r"[^\w.-]", "_", name)[:100] + f"-{uuid.uuid4().hex[:6]}"
-    sinks.append(PrometheusSink(name))
-
-    def send(event: Event) -> None:
-        for sink in sinks:
-            sink.send(event)
+    sinks.add(PrometheusSink(name), "The metrics for Prometheus")
 
     folder.delete_tree(RAY_FOLDER)  # Ray Train's pointers, from a run that has ended.
     with connect(config.cluster) as connection:
         interrupt_on_signals()  # Ray has put a handler of its own in place.
         tag(connection.tags | {"ray.train_run": unique_name})
         log.info("Starting workers on %s.", "cuda" if connection.placement.gpu else "cpu")
-        launch(job, unique_name, connection.placement, send)
+        launch(job, unique_name, connection.placement, sinks.send)

@@ -203,6 +203,30 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(undisturbed, mount):
     assert_same_bits(undisturbed(settings[0]), undisturbed())
 
 
+@pytest.mark.parametrize("moved", [False, True])
+def test_no_checkpoint_is_committed_that_builds_on_files_which_left_with_the_folder(
+    undisturbed, resume, run_dir, tmp_path, moved
+):
+    def taking_the_folder_away(world, emit):
+        def watch(event):
+            if isinstance(event, Saved) and event.step == 5:
+                run_dir.rename(tmp_path / "moved") if moved else shutil.rmtree(run_dir)
+
+        return Host(watch)
+
+    with pytest.raises(StorageError, match=rf"{run_dir}/ has lost files/.*deleted or moved during training"):
+        resume("checkpoint.every_steps=5", host_of=taking_the_folder_away)
+    assert not archive_of(run_dir).manifest_names()
+    assert_same_bits(undisturbed(f"run.dir={tmp_path / 'moved' if moved else run_dir}"), undisturbed())
+
+
+def test_a_damaged_older_manifest_is_reported_once(resume, run_dir, caplog):
+    resume("train.max_steps=2", "checkpoint.every_steps=1")
+    os.truncate(older := min(run_dir.glob("checkpoints/*")), 100)
+    resume("train.max_steps=5", "checkpoint={every_steps: 1, keep: 9}")
+    assert caplog.text.count(f"No old files are deleted for now. Cannot use {older}") == 1
+
+
 def test_a_newer_format_is_refused(resume, run_dir):
     resume("train.max_steps=1")
     (path,) = run_dir.glob("checkpoints/*")

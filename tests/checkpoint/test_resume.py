@@ -161,7 +161,8 @@ def test_dedicated_shards_roll_back_without_reading_rows_from_the_run_s_folder(u
     shutil.rmtree(tmp_path / "shard1")  # This one died, and is rebuilt from the run's folder.
     resume(*layout, "train.max_steps=10", host_of=with_mirror)
     for path in run_dir.glob("files/*.rows"):
-        path.unlink()
+        path.unlink()  # The mirror's is a link to the same bytes.
+        path.touch()
     assert_close(resume(*layout, live=1, host_of=with_mirror), undisturbed())
 
 

@@ -1,0 +1,81 @@
+"""Recognises a run that has nothing left to do, and says so in place of a second summary."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from app.checkpoint.folder import Folder
+from app.checkpoint.manifest import Manifest
+from app.config.convert import public_tree
+from app.tracking.run_files import SUMMARY
+from app.training.job import Job
+from app.training.stopping import Stopping
+from app.uris import without_credentials
+
+_MOST_NAMED = 8
+# These have been held against the checkpoint already, so they can differ only in their place or spelling.
+_CHECKED = (
+    *("run.dir", "run.warm_start", "data.train", "data.label", "data.transforms", "data.encoding"),
+    *("data.label_threshold", "data.positive_label"),
+)
+
+
+def is_finished(job: Job) -> bool:
+    """Whether the last checkpoint leaves no step to train, and `summary.json` was written for it."""
+    if (last := job.last) is None:
+        return False
+    steps = job.steps(last.descent.first_step)
+    stopping = Stopping(job.config.eval, last.history.evaluations, steps, last.step)
+    if last.step < steps[-1] and not stopping.is_over:
+        return False
+    try:
+        summary = json.loads(Folder(job.config.run_dir).read(SUMMARY))
+        ends = summary["steps"], summary.get("stopped_at", summary["steps"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):  # Finishing writes it again.
+        return False
+    return ends == (last.step, _stopped_at(last))
+
+
+def nothing_to_train(job: Job) -> str:
+    """The message for a finished run: what differs from it, and how to go on."""
+    assert job.last is not None
+    run_dir, stopped_early = without_credentials(job.config.run_dir), _stopped_at(job.last) > job.last.step
+    lines = [f"Nothing was trained: the run in {run_dir} has already finished, at step {job.last.step:,}."]
+    changes = list(_changes(job.last.config, public_tree(job.config)))
+    if len(changes) > _MOST_NAMED:
+        changes[_MOST_NAMED:] = [f"and {len(changes) - _MOST_NAMED} more"]
+    if job.arrived:
+        changes.append(f"data.train has {job.arrived:,} new file(s), which this run leaves out")
+    lines.append(f"What differs from it: {'; '.join(changes)}." if changes else "Nothing differs from it.")
+    limits = [
+        "train.epochs",
+        *["train.max_steps"] * bool(job.config.train.max_steps),
+        *["eval.patience"] * stopped_early,
+    ]
+    folder = shlex.quote(run_dir)
+    lines += [
+        f"To train on with the same files, raise {' and '.join(limits)}.",
+        f"To train this model on new files, set run.warm_start={folder} and another run.dir.",
+        "To start anew, set another run.dir.",
+    ]
+    if any(change.startswith("data.eval ") for change in changes):
+        lines.append(f"To evaluate it on other data: embank eval {folder} DATA")
+    return "\n".join(lines)
+
+
+def _stopped_at(last: Manifest) -> int:
+    """A run that has gone back to its best checkpoint had trained beyond it."""
+    return max([last.step, *(result["step"] for result in last.history.evaluations)])
+
+
+def _changes(then: dict[str, Any], now: dict[str, Any], section: str = "") -> Iterator[str]:
+    """Only of the keys that both have, since an earlier release stored fewer."""
+    for name, old in then.items():
+        key, new = section + name, now.get(name, old)
+        if key in _CHECKED or (name == "init_from" and section.startswith("tables.")):
+            continue
+        if isinstance(old, dict) and isinstance(new, dict) and section != "cluster.":  # Its mappings are values.
+            yield from _changes(old, new, f"{key}.")
+        elif old != new:
+            yield f"{key} was {json.dumps(old)} and is now {json.dumps(new)}"
