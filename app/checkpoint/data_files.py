@@ -1,22 +1,46 @@
 """The files that a run trains on: listed when it begins, and found again when it resumes."""
 
-import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from app.checkpoint.moved_files import Sought, find_again
 from app.config.data import DataConfig
-from app.data.columns import partitions
-from app.data.discovery import list_files
-from app.data.fingerprints import fingerprint
-from app.errors import InputError
-from app.uris import last_part, without_credentials
+from app.data.delta_tables import TableVersion
+from app.data.discovery import list_as_begun
+from app.data.file_threads import map_files
+from app.data.fingerprints import WHOLE_BYTES, Seal, digest, fingerprint, stamp
+from app.data.globs import is_hidden
+from app.data.listed import ListedFile, explaining_vacuum, part_of, version_of
+from app.data.overlap import among, inside, list_training_files
+from app.data.read_errors import reading
+from app.filesystems import open_file
+from app.uris import without_credentials
+
+_MOST_HASHED_PARQUET = 2**30
 
 
 @dataclass(frozen=True)
 class DataFile:
+    """Checkpoints before version 3 have only the first two fields."""
+
     path: str
     fingerprint: str
+    digest: str = ""
+    """A hash of all of the file, where the fingerprint covers only its ends."""
+    stamp: str = field(default="", compare=False)
+    """Its size and dates when it was last found unchanged."""
+    table: list[Any] = field(default_factory=list, hash=False)
+    """The `TableVersion` that it was read as a part of."""
+
+    @property
+    def version(self) -> TableVersion | None:
+        return TableVersion._make(self.table) if self.table else None
+
+    @property
+    def seal(self) -> Seal:
+        return Seal(self.stamp, self.fingerprint, self.digest)
 
 
 @dataclass(frozen=True)
@@ -29,33 +53,62 @@ class TrainingFiles:
     """How many other files `data.train` has gained since the run began."""
 
 
-def find_training_files(data: DataConfig, recorded: Sequence[DataFile] | None, run_dir: str) -> TrainingFiles:
-    """Lists `data.train` for a new run, or finds the files that a checkpoint has `recorded`."""
-    listed = list_files("data.train", data.train)
+def find_training_files(
+    data: DataConfig, recorded: Sequence[DataFile] | None, run_dir: str, pretrained: Mapping[str, str] | None = None
+) -> TrainingFiles:
+    """Lists `data.train` for a new run, or finds the files that a checkpoint has `recorded`.
+
+    `pretrained` are the config's `pretrained_locations`, which hold no samples even if they lie inside `data.train`.
+    """
     if recorded is None:
-        return TrainingFiles(listed, [DataFile(without_credentials(path), fingerprint(path)) for path in listed])
-    paths = _find_again(recorded, listed, run_dir)
-    return TrainingFiles(paths, list(recorded), len(set(listed) - set(paths)))
+        paths = list_training_files(data, run_dir, pretrained or {})
+        return _sealed(paths, _record(paths), 0)
+
+    versions = sorted({file.version for file in recorded if file.version})
+    # Before version 3, a glob took the files below a hidden folder too.
+    hidden = any(_is_below_hidden(file.path, data) for file in recorded if not file.version)
+    listed = list_as_begun("data.train", data.train, versions, hidden)
+    found = find_again([Sought(file.path, file.seal, file.version) for file in recorded], listed, run_dir)
+    paths = [path for path, _ in found]
+    files = [replace(file, stamp=now) for file, (_, now) in zip(recorded, found, strict=True)]
+
+    evaluated, own = among(list_as_begun("data.eval", data.eval, versions)), inside(run_dir)
+    if 0 < len(leaked := list(filter(evaluated, paths))) < len(paths):
+        logging.getLogger(__name__).warning(
+            "This run trains on %d file(s) of data.eval, such as %s, as it has from its start.", len(leaked), leaked[0]
+        )
+    others = (path for path in set(listed) - set(paths) if not (hidden and _is_below_hidden(path, data)))
+    vectors = among(list_as_begun("init_from", list((pretrained or {}).values()), ()))
+    return _sealed(paths, files, sum(not (evaluated(path) or own(path) or vectors(path)) for path in others))
 
 
-def _find_again(recorded: Sequence[DataFile], paths: Sequence[str], run_dir: str) -> list[str]:
-    """The run's files among these paths, in its order. They may have moved, and others may have arrived."""
-    known = functools.cache(fingerprint)
-    by_name: dict[str, list[str]] = {}
-    for path in paths:
-        by_name.setdefault(last_part(path), []).append(path)
-    found = []
-    for file in recorded:
-        namesakes = by_name.get(last_part(file.path), [])
-        same_place = [path for path in namesakes if without_credentials(path) == file.path]
-        same_partition = (path for path in namesakes if partitions(path) == partitions(file.path))
-        candidates = same_place or chain(same_partition, namesakes, paths)
-        match = next((path for path in candidates if known(path) == file.fingerprint), None)
-        if match is None:
-            change = "has changed" if namesakes else "is no longer in data.train"
-            raise InputError(
-                f"Cannot resume the run in {run_dir}: {file.path} {change}. "
-                "Put it back to resume, or set another run.dir to train from the start."
-            )
-        found.append(match)
-    return found
+def _is_below_hidden(path: str, data: DataConfig) -> bool:
+    """Whether the path has a hidden name that `data.train` does not spell."""
+    return any(all(name not in location for location in data.train) for name in filter(is_hidden, path.split("/")))
+
+
+def _sealed(paths: Sequence[str], files: list[DataFile], arrived: int) -> TrainingFiles:
+    pairs = zip(paths, files, strict=True)
+    return TrainingFiles([ListedFile(path, part_of(path), file.seal) for path, file in pairs], files, arrived)
+
+
+def _record(paths: Sequence[str]) -> list[DataFile]:
+    """Other formats are read whole anyway. Parquet may be terabytes, so it is hashed only if it is little."""
+
+    def glance(path: str) -> tuple[DataFile, int, bool]:
+        with explaining_vacuum(path), reading(path):
+            stamped = stamp(path)
+            with open_file(path) as file:
+                size = file.size()
+                is_parquet = size > WHOLE_BYTES and file.read(4) == b"PAR1"
+            table = list(version_of(path) or ())
+            return DataFile(str(without_credentials(path)), fingerprint(path), "", stamped, table), size, is_parquet
+
+    glances = map_files(glance, paths)
+    is_little = sum(size for _, size, is_parquet in glances if is_parquet) <= _MOST_HASHED_PARQUET
+
+    def complete(at: int) -> DataFile:
+        file, size, is_parquet = glances[at]
+        return replace(file, digest=digest(paths[at])) if size > WHOLE_BYTES and (is_little or not is_parquet) else file
+
+    return map_files(complete, range(len(paths)))

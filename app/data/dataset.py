@@ -1,16 +1,21 @@
 """Opens all of a run's data: checked, converted, fitted and split."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from app.config import Config
+from app.config.fitted import Fitted
 from app.data.columns import Column
 from app.data.conversion import FOLDER, Copy
 from app.data.decode import Decoder, Purpose
+from app.data.delta_tables import Versions, versions_for
 from app.data.discovery import list_files
 from app.data.files import PIECE_ROWS, Files, GroupReader, open_files
 from app.data.fitting import fit_shapes, fit_transforms
 from app.data.groups import RowGroup
+from app.data.listed import versions_of
+from app.data.overlap import list_eval_files
 from app.data.pretrained import find_pretrained, read_pretrained
 from app.data.selection import BadRows, hold_out
 from app.errors import InputError
@@ -28,32 +33,67 @@ class Dataset:
     skipped_rows: int
     copies: list[Copy]
 
+    @property
+    def versions(self) -> Versions:
+        """Of the Delta tables that `data.eval` and each `init_from` read."""
+        groups = {f"tables.{name}.init_from": groups for name, groups in self.pretrained.items()}
+        groups["data.eval"] = self.eval if self.config.data.eval else []
+        return {key: found for key in groups if (found := versions_of(group.path for group in groups[key]))}
 
-def open_dataset(config: Config, train_paths: Sequence[str]) -> Dataset:
-    """What the config has already `fitted`, from an earlier checkpoint, stays."""
+
+def open_dataset(config: Config, train_paths: Sequence[str], begun: Versions | None = None) -> Dataset:
+    """Opens the training files, `data.eval` and each `init_from`.
+
+    What the config has already `fitted`, from an earlier checkpoint, stays. A run that resumes gives the `versions`
+    of the dataset that it has `begun` on.
+    """
     data = config.data
     root = join(config.run_dir, FOLDER)
     bad = BadRows(data.max_bad_rows)
     files = open_files("data.train", train_paths, _decoder_of_train(config).columns, data, root)
     copies = list(files.copies.values())
-    config = replace(config, fitted=fit_shapes(config, files.groups))
+    config = replace(config, fitted=_fit(fit_shapes, config, files.groups, files))
 
     train, evaluation = _split(config, bad.drop(files, _decoder_of_train(config)))
     skipped_train_rows = bad.count
     if not train:
         raise InputError(f"data.train has no rows left to train on. {bad.example or 'Lower data.holdout.'}")
-    config = replace(config, fitted=fit_transforms(config, train))
+    config = replace(config, fitted=_fit(fit_transforms, config, train, files))
     if data.eval:
-        evaluation, files = open_to_score(config, "data.eval", data.eval, "eval", root, bad)
+        versions = [*versions_of(train_paths), *versions_for("data.eval", begun or {})]
+        paths = list_eval_files(data, config.run_dir, versions)
+        evaluation, files = _open_to_score(config, "data.eval", paths, "eval", root, bad)
         copies += files.copies.values()
     bad.report()
 
-    pretrained = {name: find_pretrained(name, config, root) for name, table in config.tables.items() if table.init_from}
+    pretrained = {
+        name: find_pretrained(name, config, root, begun) for name, table in config.tables.items() if table.init_from
+    }
     for name, files in pretrained.items():
         next(read_pretrained(name, config, files.groups, PIECE_ROWS))  # A wrong file is refused by its first rows.
         copies += files.copies.values()
     groups = {name: files.groups for name, files in pretrained.items()}
     return Dataset(config, train, evaluation, groups, skipped_train_rows, bad.count, copies)
+
+
+def _fit(
+    fit: Callable[[Config, Sequence[RowGroup]], Fitted], config: Config, groups: Sequence[RowGroup], files: Files
+) -> Fitted:
+    """First fits each column that some files lack on the others, which a sample of all the rows might pass by."""
+    fitted = config.fitted
+    bucketed = {name: table.features for name, table in config.tables.items() if isinstance(table.buckets, int)}
+    numeric = {*config.data.dense, *chain.from_iterable(bucketed.values())}
+    for paths in dict.fromkeys(paths for name, paths in files.lacking.items() if name in numeric):
+        if having := [group for group in groups if group.path not in paths]:
+            names, there = {name for name in files.lacking if files.lacking[name] == paths}, fit(config, having)
+            tables = [name for name, features in bucketed.items() if names.issuperset(features)]
+            fitted = replace(
+                fitted,
+                widths=fitted.widths | {name: x for name, x in there.widths.items() if name in names},
+                moments=fitted.moments | {name: x for name, x in there.moments.items() if name in names},
+                boundaries=fitted.boundaries | {name: x for name, x in there.boundaries.items() if name in tables},
+            )
+    return fit(replace(config, fitted=fitted), groups)
 
 
 def _split(config: Config, groups: list[RowGroup]) -> tuple[list[RowGroup], list[RowGroup]]:
@@ -80,8 +120,20 @@ def open_to_score(
     kept: Sequence[Column] = (),
 ) -> tuple[list[RowGroup], Files]:
     """Decodes the first rows, so that a wrong file is refused before any work is done."""
+    return _open_to_score(config, key, list_files(key, locations), purpose, root, bad, kept)
+
+
+def _open_to_score(
+    config: Config,
+    key: str,
+    paths: Sequence[str],
+    purpose: Purpose,
+    root: str,
+    bad: BadRows,
+    kept: Sequence[Column] = (),
+) -> tuple[list[RowGroup], Files]:
     decoder = Decoder(config, purpose)
-    files = open_files(key, list_files(key, locations), [*decoder.columns, *kept], config.data, root)
+    files = open_files(key, paths, [*decoder.columns, *kept], config.data, root)
     if not (groups := bad.drop(files, decoder)):
         raise InputError(f"{key} has only bad rows. {bad.example}")
     decoder.decode(next(GroupReader(decoder.columns).pieces(groups[0])))

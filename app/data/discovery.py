@@ -1,69 +1,85 @@
-"""Lists the files that a path, folder, glob or URI names."""
+"""Lists the files that paths, folders, globs and URIs name."""
 
-import fnmatch
-import glob
+import functools
 import os
-from collections.abc import Sequence
-from urllib.parse import quote
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from urllib.parse import urlsplit
 
-from pyarrow import fs
-
+from app.data.delta_log import Snapshot, read_snapshot, read_snapshot_as_begun
+from app.data.delta_tables import TableVersion
 from app.data.read_errors import reading
+from app.data.table_folders import DELTA, TableFolder
+from app.data.walk import OpenTable, Walk
 from app.errors import InputError
 from app.filesystems import locate
-from app.uris import is_uri, join
+from app.uris import is_uri
 
 
-def list_files(key: str, locations: Sequence[str]) -> list[str]:
-    """In name order. Empty files, checksums and names that start with "." or "_" are skipped unless given."""
-    paths = set()
+def list_files(key: str, locations: Sequence[str], versions: Sequence[TableVersion] = ()) -> list[str]:
+    """Lists each file once, in name order. `key` is the setting that errors name.
+
+    Empty files and hidden names are skipped unless given. A Delta table has the files of its latest version, or of
+    the one in `versions`, and each is a `ListedFile`. Other table formats are refused.
+    """
+    return once_each(list_each(key, locations, versions))
+
+
+def list_each(key: str, locations: Sequence[str], versions: Sequence[TableVersion] = ()) -> dict[str, list[str]]:
+    """The files of each location, as `list_files` finds them, but perhaps under several names."""
+    return _walk(key, locations, functools.partial(_open_table, key, versions))
+
+
+def list_as_begun(
+    key: str, locations: Sequence[str], versions: Sequence[TableVersion], hidden: bool = False
+) -> list[str]:
+    """Lists the files among which a run's own must be. Its tables, which may have moved, have these `versions`.
+
+    Any other table's folder is taken as plain files, which is how the run read it if it did. With `hidden`,
+    wildcards and folders take hidden names too.
+    """
+
+    def open_table(folder: TableFolder) -> Snapshot | None:
+        return read_snapshot_as_begun(folder.root, versions) if folder.format == DELTA else None
+
+    return once_each(_walk(key, locations, open_table, hidden))
+
+
+def _open_table(key: str, versions: Sequence[TableVersion], folder: TableFolder) -> Snapshot:
+    if folder.format != DELTA:
+        raise InputError(
+            f"{key}: {folder.root} is an {folder.format} table, which Embank cannot read: its folder may also hold "
+            "rows that were deleted or replaced. Write its rows to Parquet or Delta Lake, or leave it out with a glob."
+        )
+    here = [version for version in versions if version.is_at(folder.root) or version.has_moved]
+    return read_snapshot_as_begun(folder.root, here) or read_snapshot(folder.root)
+
+
+def _walk(key: str, locations: Sequence[str], open_table: OpenTable, hidden: bool = False) -> dict[str, list[str]]:
+    walk, found = Walk(open_table, hidden), {}
     for location in locations:
         with reading(location):
-            found = [path for match in _matches(location) for path in _files_under(match)]
-        if not found:
-            raise InputError(f"{key}: there are no files at {location}. Check the path.")
-        paths.update(found)
-    return sorted(paths)
+            found[location] = walk.files(location)
+        if not found[location]:
+            within = f" in {walk.last_snapshot.table.version}" if walk.last_snapshot else ""
+            raise InputError(f"{key}: there are no files at {location}{within}. Check the path.")
+    return found
 
 
-def _matches(location: str) -> list[str]:
-    filesystem, path = locate(location)
-    if filesystem.get_file_info(path).type != fs.FileType.NotFound:
-        return [location]
-    if not is_uri(location):
-        matches = glob.glob(location, recursive=True)
-        return [x for x in matches if not _is_hidden(os.path.basename(x)) and (os.path.isdir(x) or os.path.getsize(x))]
-    base, mark, options = location.partition("?")
-    parts = base.split("/")
-    first = next((i for i, part in enumerate(parts) if i > 2 and glob.has_magic(part)), None)
-    if first is None:
-        return []
-    folder = "/".join(parts[:first]) + mark + options
-    return [join(folder, quote(name)) for name in _names_under(folder) if _fits(name.split("/"), parts[first:])]
+def once_each(found: dict[str, list[str]]) -> list[str]:
+    """Keeps one name of each file, whatever the order of the locations, and sorts them."""
+    names: dict[Hashable, str] = {}
+    for location in sorted(found, key=lambda location: (os.path.islink(location), location)):
+        for path in found[location]:
+            names.setdefault(identity(path), path)
+    return sorted(names.values())
 
 
-def _fits(names: list[str], patterns: list[str]) -> bool:
-    """Whether a file is, or lies in, something that the glob matches."""
-    if not patterns or not names:
-        return not patterns
-    if patterns[0] == "**":
-        return _fits(names, patterns[1:]) or _fits(names[1:], patterns)
-    return fnmatch.fnmatchcase(names[0], patterns[0]) and _fits(names[1:], patterns[1:])
-
-
-def _files_under(location: str) -> list[str]:
-    filesystem, path = locate(location)
-    if filesystem.get_file_info(path).is_file:
-        return [location]
-    return [join(location, quote(name) if is_uri(location) else name) for name in _names_under(location)]
-
-
-def _names_under(folder: str) -> list[str]:
-    filesystem, path = locate(folder)
-    found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=True))
-    names = [info.path[len(path) :].lstrip("/") for info in found if info.is_file and info.size]
-    return [name for name in names if not any(map(_is_hidden, name.split("/")))]
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "_")) or name.endswith(".crc")
+def identity(path: str) -> Hashable:
+    """A value that all the names of one file share."""
+    if is_uri(path):
+        return urlsplit(path).hostname, locate(path)[1]
+    with suppress(OSError):
+        status = os.stat(path)
+        return status.st_dev, status.st_ino, status.st_size
+    return path

@@ -1,11 +1,14 @@
 """Row groups: the stretches of a file that can be read on their own, less the rows that are left out."""
 
 import math
-from dataclasses import dataclass
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from app.data.conversion import Copy
+from app.data.fingerprints import Seal
 from app.hashing import U64, draws
 
 
@@ -33,21 +36,31 @@ class RowGroup:
     rows: int
     """That are read."""
     left_out: int = 0
-    bad: tuple[int, ...] = ()
-    """Positions in the group, ascending."""
+    dropped: Sequence[int] = ()
+    """The positions in the group of bad and deleted rows, ascending."""
     holdout: Holdout | None = None
     copy: Copy | None = None
     """Where it is read from, if the file is not Parquet."""
+    seal: Seal | None = None
+    """What the file must still be, if it is read in place."""
 
     @property
     def stored_rows(self) -> int:
         return self.rows + self.left_out
 
+    def without(self, positions: np.ndarray) -> "RowGroup":
+        """Drops the rows at these positions, which it reads so far. It comes before any holdout."""
+        if not len(positions):
+            return self
+        # NumPy searches an `array` in place, where it would copy a tuple for each piece that is read.
+        dropped = array("q", np.union1d(np.array(self.dropped, np.int64), positions).tobytes())
+        return replace(self, rows=self.stored_rows - len(dropped), left_out=len(dropped), dropped=dropped)
+
     def reads(self, start: int, stop: int) -> np.ndarray:
         """Whether each of these positions is read."""
-        before, through = np.searchsorted(self.bad, [start, stop])
+        before, through = np.searchsorted(self.dropped, [start, stop])
         kept = np.ones(stop - start, bool)
-        kept[np.array(self.bad[before:through], np.int64) - start] = False
+        kept[np.array(self.dropped[before:through], np.int64) - start] = False
         if self.holdout:
             kept[kept] = self.holdout.reads(start - before, int(kept.sum()))
         return kept

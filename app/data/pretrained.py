@@ -11,7 +11,8 @@ from app.config.tables import LARGEST_WEIGHT
 from app.data.arrays import BadValueError, by_row, flatten
 from app.data.bags import to_bags
 from app.data.columns import Column
-from app.data.discovery import list_files
+from app.data.delta_tables import Versions, versions_for
+from app.data.discovery import list_as_begun, list_files
 from app.data.files import Files, GroupReader, open_files
 from app.data.groups import RowGroup
 from app.data.numbers import to_floats
@@ -23,11 +24,17 @@ def _columns(name: str) -> list[Column]:
     return [Column("id", key, "ids"), Column("embedding", key, "numbers")]
 
 
-def find_pretrained(name: str, config: Config, copies: str) -> Files:
+def list_pretrained(name: str, config: Config, begun: Versions | None = None) -> list[str]:
+    """The files of a table's `init_from`. A run that resumes gives the versions that it has `begun` on."""
     key, location = f"tables.{name}.init_from", config.tables[name].init_from
-    assert location is not None
+    if not location:
+        return []
+    return list_files(key, [location]) if begun is None else list_as_begun(key, [location], versions_for(key, begun))
+
+
+def find_pretrained(name: str, config: Config, copies: str, begun: Versions | None = None) -> Files:
     dialect = replace(config.data, columns=[], delimiter=None, decimal=None, list_separator=None, max_bad_rows=0)
-    return open_files(key, list_files(key, [location]), _columns(name), dialect, copies)
+    return open_files(f"tables.{name}.init_from", list_pretrained(name, config, begun), _columns(name), dialect, copies)
 
 
 def read_pretrained(

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from app.data.decode import Decoder
 from app.data.files import Files, GroupReader
 from app.data.formats.source import too_many_bad_rows
@@ -32,7 +34,7 @@ class BadRows:
             for records in reader.pieces(group):
                 bad += sorted(at + position for position in self._find(records, decoder))
                 at += len(records)
-            groups.append(replace(group, rows=group.rows - len(bad), left_out=len(bad), bad=tuple(bad)))
+            groups.append(group.without(np.flatnonzero(group.reads(0, group.stored_rows))[bad]) if bad else group)
         return [group for group in groups if group.rows]
 
     def report(self) -> None:

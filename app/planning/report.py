@@ -8,7 +8,7 @@ import torch
 
 from app.config import Config
 from app.data.dataset import open_dataset
-from app.data.discovery import list_files
+from app.data.overlap import list_training_files, pretrained_locations
 from app.errors import InputError
 from app.planning.fit import find_shortfalls
 from app.planning.forecast import Forecast, Traffic
@@ -33,7 +33,7 @@ def plan_run(config: Config, hosts: int = 1) -> dict[str, Any]:
         raise InputError(f"--hosts is {hosts}. It must be from 1 to the number of shards, {shards}.")
     device = torch.device("cuda" if config.cluster.device != "cpu" and torch.cuda.is_available() else "cpu")
     topology, machines = like_this_machine(config, hosts, device)
-    dataset = open_dataset(config, list_files("data.train", config.data.train))
+    dataset = open_dataset(config, list_training_files(config.data, config.run_dir, pretrained_locations(config)))
     config, groups, pretrained = dataset.config, dataset.train, dataset.pretrained
     profile = take_profile(config, groups, pretrained)
     plan = make_plan(config, topology, profile)  # From the sample that `embank train` takes.

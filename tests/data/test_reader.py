@@ -140,15 +140,11 @@ def test_dense_nulls_are_zero_and_log1p_keeps_the_sign(tmp_path):
         ("n", float("inf"), "inf is not a finite"),
     ],
 )
-def test_a_bad_value_deep_in_a_file_names_the_file_row_and_column(tmp_path, column, value, message):
+def test_a_bad_value_deep_in_a_file_names_the_file_row_and_column(tmp_path, monkeypatch, column, value, message):
     columns = {"n": [0.0] * 12_000, "y": [0] * 12_000, "ids": [1] * 12_000}
     columns[column][11_003] = value
-    job = job_for(
-        write(tmp_path / "a.parquet", 6000, n=[0.0] * 12_000, y=[0] * 12_000, ids=[1] * 12_000),
-        "tables.t.rows=10",
-        "data.window=700",
-    )
-    write(tmp_path / "a.parquet", 6000, **columns)  # After the planner's sample, which would find it at once.
+    monkeypatch.setattr("app.training.job.take_profile", lambda *_: None)  # Its sample would find it at once.
+    job = job_for(write(tmp_path / "a.parquet", 6000, **columns), "tables.t.rows=10", "data.window=700")
     with pytest.raises(InputError, match=f"a.parquet, row 11003, column '{column}': {message}"):
         read_shares(job)
 

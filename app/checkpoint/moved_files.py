@@ -1,0 +1,134 @@
+"""Recognises a run's files among those that `data.train` has now. They may have moved, and others may have arrived."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from app.data.columns import partitions
+from app.data.delta_tables import TableVersion
+from app.data.discovery import identity
+from app.data.fingerprints import Seal, digest, fingerprint, stamp
+from app.data.listed import explaining_vacuum, version_of
+from app.errors import InputError
+from app.uris import is_uri, last_part, without_credentials
+
+# From the likeliest candidates to all of them, so that few files but the run's own are read.
+_LIKENESSES: list[Callable[[str], Hashable]] = [
+    lambda path: (last_part(path), *partitions(path).items()),
+    lambda path: (last_part(path), *list(partitions(path).items())[-1:]),
+    last_part,
+    lambda path: None,
+]
+
+
+class Sought(NamedTuple):
+    path: str
+    """Where it was when the run began."""
+    seal: Seal
+    version: TableVersion | None
+
+
+def find_again(files: Sequence[Sought], paths: Sequence[str], run_dir: str) -> list[tuple[str, str]]:
+    """Each file's path and stamp. Refuses the resume if one has changed or is gone."""
+    search = _Search(files, paths)
+    search.in_place()
+    for likeness in [] if search.changed else _LIKENESSES:
+        search.among_alike(likeness)
+    search.as_twins()
+    for at, file in enumerate(files):
+        if at not in search.found and (not search.changed or at in search.changed):
+            raise _refusal(file, search.is_replaced(at), run_dir)
+    return [(search.found[at], search.stamp(search.found[at])) for at in range(len(files))]
+
+
+def _refusal(file: Sought, is_replaced: bool, run_dir: str) -> InputError:
+    if file.version and not is_replaced:
+        return file.version.lost(f"data.train no longer has {file.path} as a part of that version")
+    change = "has changed" if is_replaced else "is no longer in data.train"
+    return InputError(
+        f"Cannot resume the run in {run_dir}: {file.path} {change}. "
+        "Put it back to resume, or set another run.dir to train from the start."
+    )
+
+
+class _Search:
+    """Every step looks a file up by a key, so the work is linear even if all files have one name."""
+
+    def __init__(self, files: Sequence[Sought], paths: Sequence[str]) -> None:
+        self._files, self._paths = files, paths
+        self.found: dict[int, str] = {}
+        """By the file's number."""
+        self.changed: set[int] = set()
+        self.stamp = functools.cache(stamp)
+        self._fingerprint, self._digest = functools.cache(_fingerprint), functools.cache(digest)
+
+    def in_place(self) -> None:
+        """A file whose path is still listed, or is a link to one that is, must be there."""
+        places = {without_credentials(path): path for path in self._paths}
+        identities = {identity(path) for path in self._paths if not is_uri(path)}
+        for at, file in enumerate(self._files):
+            path = places.get(file.path)
+            if path is None and not (file.version or is_uri(file.path)) and identity(file.path) in identities:
+                path = file.path
+            if path is None or _table(version_of(path)) != _table(file.version):
+                continue
+            if self._holds(file, path):
+                self.found[at] = path
+            else:
+                self.changed.add(at)
+
+    def among_alike(self, likeness: Callable[[str], Hashable]) -> None:
+        """Gives each file that is still sought the first free path that is alike and has its content."""
+        sought = [(at, file, (likeness(file.path), _table(file.version))) for at, file in self._sought()]
+        wanted = {key for _, _, key in sought}
+        twins: dict[Hashable, deque[str]] = {}
+        for path in self._free() if sought else []:
+            if (key := (likeness(path), _table(version_of(path)))) in wanted:
+                twins.setdefault((key, self._fingerprint(path)), deque()).append(path)
+        for at, file, key in sought:
+            free = twins.get((key, file.seal.fingerprint), deque())
+            if match := next((path for path in free if self._holds(file, path)), None):
+                self.found[at] = match
+                free.remove(match)
+
+    def as_twins(self) -> None:
+        """Before version 3, a run took a file once under each of its names, and now only one of them is listed."""
+        found = {self._files[at].seal.fingerprint: at for at in self.found}
+        for at, file in list(self._sought()):
+            if (twin := found.get(file.seal.fingerprint)) is None or file.version or at in self.changed:
+                continue
+            values = partitions(self._files[twin].path)
+            same_columns = all(values.get(key, value) == value for key, value in partitions(file.path).items())
+            if same_columns and self._holds(file, self.found[twin]):
+                self.found[at] = self.found[twin]
+
+    def is_replaced(self, at: int) -> bool:
+        """Whether another file has taken the name of one that was not found."""
+        file = self._files[at]
+        alike = (path for path in self._free() if _table(version_of(path)) == _table(file.version))
+        return at in self.changed or last_part(file.path) in map(last_part, alike)
+
+    def _sought(self) -> Iterator[tuple[int, Sought]]:
+        return ((at, file) for at, file in enumerate(self._files) if at not in self.found)
+
+    def _free(self) -> list[str]:
+        taken = set(self.found.values())
+        return [path for path in self._paths if path not in taken]
+
+    def _holds(self, file: Sought, path: str) -> bool:
+        """All of the file is read only if its stamp is new."""
+        seal, now = file.seal, self.stamp(path)
+        if self._fingerprint(path) != seal.fingerprint:
+            return False
+        return now == seal.stamp or not seal.digest or self._digest(path) == seal.digest
+
+
+def _fingerprint(path: str) -> str:
+    with explaining_vacuum(path):
+        return fingerprint(path)
+
+
+def _table(version: TableVersion | None) -> Hashable:
+    """A version of a table, wherever the table is."""
+    return version and (version.id, version.number)

@@ -1,0 +1,36 @@
+"""One pass over one file of a Delta table, with the table's columns and without its deleted rows."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from app.config.data import DataConfig
+from app.data.columns import Column, find_routes
+from app.data.delta_tables import TablePart
+from app.data.formats.typed import Parquet
+from app.data.listed import explaining_vacuum
+from app.data.parquet_layout import Layout
+from app.data.records import Records
+
+_ROWS = 8192
+
+
+class DeltaSource(Parquet):
+    def __init__(self, path: str, data: DataConfig, part: TablePart) -> None:
+        super().__init__(path, data)
+        self._part = part
+
+    def schema(self) -> pa.Schema:
+        return self._part.table.schema
+
+    def read(self, columns: Sequence[Column]) -> Iterator[Records]:
+        """A column that the table gained after this file was written is left out."""
+        find_routes(self._part.table.version.root, self.schema(), columns)
+        with explaining_vacuum(self.path):
+            layout, at = Layout(self.path, columns), 0
+            for count, arrays in layout.read(range(layout.footer.num_row_groups), _ROWS):
+                rows, at = np.arange(at, at + count), at + count
+                records = Records(self.path, rows, arrays).filter(~np.isin(rows, self._part.deleted))
+                if len(records):
+                    yield records

@@ -1,0 +1,53 @@
+"""Matches a glob one name at a time, so that a walk enters only the folders that can hold a match."""
+
+import fnmatch
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder is a writer's bookkeeping. As in Spark, `_day=1` is a partition and so is not."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name) or name.endswith(".crc")
+
+
+@dataclass(frozen=True)
+class Glob:
+    """What is left to match of a glob, which also names everything inside the folders that it matches."""
+
+    rests: frozenset[tuple[str, ...]]
+    """There are several, since `**` may take any number of folders. With none, nothing further down can match."""
+    hidden: bool
+    """Whether wildcards match hidden names."""
+
+    @staticmethod
+    def of(patterns: Sequence[str], hidden: bool) -> "Glob":
+        """Takes the glob's parts between slashes."""
+        inside = ["*"] if patterns and patterns[-1] == "**" else []  # `a*/**` does not name the file `ab`.
+        return Glob(_with_skips([(*patterns, *inside, "**")]), hidden)
+
+    @property
+    def matched(self) -> bool:
+        return () in self.rests
+
+    def after(self, name: str) -> "Glob":
+        """What is left to match below the file or folder of this name."""
+        fitting = (rest for rest in self.rests if rest and self._fits(name, rest[0]))
+        return replace(self, rests=_with_skips(rest if rest[0] == "**" else rest[1:] for rest in fitting))
+
+    def matches(self, names: Sequence[str]) -> bool:
+        return functools.reduce(Glob.after, names, self).matched
+
+    def _fits(self, name: str, pattern: str) -> bool:
+        spelled = pattern.startswith((".", "_")) and not name.endswith(".crc")
+        return (self.hidden or spelled or not is_hidden(name)) and fnmatch.fnmatchcase(name, pattern)
+
+
+def _with_skips(rests: Iterable[tuple[str, ...]]) -> frozenset[tuple[str, ...]]:
+    """Adds what is left if a leading `**` takes no folder."""
+    found = set()
+    for rest in rests:
+        found.add(rest)
+        while rest[:1] == ("**",):
+            found.add(rest := rest[1:])
+    return frozenset(found)
