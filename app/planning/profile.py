@@ -1,13 +1,13 @@
 """What a sample of the training data says about each table."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from app.config import Config
-from app.data.batch import Batch, Jagged
+from app.data.batch import Jagged
 from app.data.decode import Decoder
 from app.data.files import GroupReader
 from app.data.groups import RowGroup
@@ -18,6 +18,7 @@ from app.planning.popularity import RATES, fewest_ids, fit_popularity
 
 SAMPLE_IDS = 2**22
 _FIRST_ROWS, _STREAMS, _BLOCKS = 64, 16, 32
+_MOST_EXCESS = 4  # The sample decides a resumed run's sharding, so only one that is far too large is taken again.
 
 
 @dataclass(frozen=True)
@@ -75,14 +76,29 @@ def take_profile(
 
 
 def _sample(config: Config, groups: Sequence[RowGroup], most_ids: int) -> Jagged:
-    """Stretches from the start of the row groups that a shuffled run begins with."""
+    """Takes as many rows as hold about `most_ids` ids, going by the first rows unless those prove far too short."""
     decoder = Decoder(config)
     reader = GroupReader(decoder.columns)
 
-    def read(group: RowGroup, rows: int) -> list[Batch]:
-        return list(map(decoder.decode, reader.head(group, rows)))
+    def stretches(rows: int) -> Iterator[Jagged]:
+        """From the start of the row groups that a shuffled run begins with."""
+        window = next(windows(groups, rows, _STREAMS, derive_seed(config.run.seed, "epoch", 0)))
+        return (decoder.decode(x).ids for piece in window.pieces for x in reader.head(piece.group, piece.rows))
 
-    first = read(groups[0], _FIRST_ROWS)[0].ids
-    size = max(most_ids * len(first) // (len(first.values) + first.lengths.size), _FIRST_ROWS)
-    window = next(windows(groups, size, _STREAMS, derive_seed(config.run.seed, "epoch", 0)))
-    return Jagged.concat([batch.ids for piece in window.pieces for batch in read(piece.group, piece.rows)])
+    first = decoder.decode(next(reader.pieces(groups[0], _FIRST_ROWS))).ids
+    size = most_ids * len(first) // _ids_and_bags(first)
+    while size > _FIRST_ROWS:
+        parts, taken = [], 0
+        for part in stretches(size):
+            parts.append(part)
+            if (taken := taken + _ids_and_bags(part)) > _MOST_EXCESS * most_ids:
+                break
+        else:
+            return Jagged.concat(parts)
+        size = min(most_ids * sum(map(len, parts)) // taken, size // 2)
+    return Jagged.concat(list(stretches(_FIRST_ROWS)))
+
+
+def _ids_and_bags(ids: Jagged) -> int:
+    """An empty bag takes memory too."""
+    return len(ids.values) + ids.lengths.size
