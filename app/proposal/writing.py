@@ -16,23 +16,20 @@ from app.data.discovery import list_files
 from app.errors import InputError
 from app.proposal.propose import Proposal, propose
 from app.proposal.sample import take_sample
-from app.uris import is_uri
+from app.proposal.splits import find_splits, has_labels
 
-_TRAIN, _EVAL = ("train",), ("eval", "valid", "validation", "val", "dev", "test")
 _UNFOLDED = {("data",), ("data", "transforms"), ("tables",), ("model",), ("train",)}
 
 
 def propose_config(
     location: str, labels: Sequence[str], evaluation: Sequence[str], columns: Sequence[str], threshold: float | None
 ) -> str:
-    train, beside = _children(location, _TRAIN), _children(location, _EVAL)
-    if train and beside:
-        evaluation = evaluation or beside
-    else:
-        train = [location]
+    train, beside = find_splits(location)
     locations = [Location(to_location(text)) for text in train]
     data = DataConfig(train=locations, label=list(labels), columns=list(columns), max_bad_rows=0)
-    proposal = propose(take_sample(data, list_files("DATA", locations)), train, evaluation, threshold)
+    sample = take_sample(data, list_files("DATA", locations))
+    evaluation = evaluation or next((split for split in beside if has_labels(split, sample.data)), [])
+    proposal = propose(sample, train, evaluation, threshold)
     text = "\n".join(_lines(proposal)) + "\n"
     build_config(parse_yaml(text, "The proposed config"))
     return text
@@ -46,13 +43,6 @@ def save_config(text: str, path: Path) -> None:
         path.write_bytes(text.encode())
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Give another --output.") from None
-
-
-def _children(location: str, names: Sequence[str]) -> list[str]:
-    """What a folder holds under the first of these names that it has, whatever the ending."""
-    entries = [] if is_uri(location) or not Path(location).is_dir() else sorted(Path(location).iterdir())
-    matches = ([str(entry) for entry in entries if entry.name.lower().split(".")[0] == name] for name in names)
-    return next(filter(None, matches), [])
 
 
 def _lines(proposal: Proposal) -> Iterator[str]:

@@ -1,0 +1,85 @@
+"""Finds the training and eval parts of a folder by their names, such as `clicks_train.csv` and `valid/`."""
+
+import fnmatch
+import re
+from collections.abc import Sequence
+from glob import has_magic
+from urllib.parse import quote
+
+from pyarrow import fs
+
+from app.config.convert import to_location
+from app.config.data import DataConfig
+from app.data.columns import Column, Names
+from app.data.discovery import list_files
+from app.data.formats.detect import open_source
+from app.data.globs import is_hidden
+from app.data.listed import folder_value, part_of
+from app.data.read_errors import reading
+from app.data.table_folders import child_of
+from app.filesystems import locate
+from app.uris import is_uri, join
+
+# By the word that marks it. The parts to evaluate on are in order of preference.
+_PARTS = {
+    "train": "train",
+    "training": "train",
+    "eval": "eval",
+    "evaluation": "eval",
+    "valid": "valid",
+    "validation": "validation",
+    "val": "val",
+    "dev": "dev",
+    "test": "test",
+    "testing": "test",
+}
+
+
+def find_splits(location: str) -> tuple[list[str], list[list[str]]]:
+    """The locations to train on, and those of each part that could be evaluated on, best first.
+
+    Unless it is a folder that has both kinds, all of the location is to be trained on.
+    """
+    names = _names_in(to_location(location))
+    marks = {name: parts for name in names if (parts := _parts_named_in(name))}
+    shared = set.intersection(*marks.values()) if marks else set()  # Such as the "test" of `ab_test_train.csv`.
+    found = {}
+    for part in dict.fromkeys(_PARTS.values()):
+        own = [name for name, parts in marks.items() if parts - shared == {part} or parts == shared == {part}]
+        # Beside `train.csv`, `train_labels.csv` is something else.
+        if chosen := [name for name in own if name.lower().split(".")[0] in _PARTS] or own:
+            found[part] = _locations(location, chosen, names)
+    train = found.pop("train", None)
+    return (train, list(found.values())) if train and found else ([location], [])
+
+
+def has_labels(locations: Sequence[str], data: DataConfig) -> bool:
+    """Whether a part can be evaluated on. A competition's test file cannot."""
+    path = list_files("DATA", [to_location(locations[0])])[0]
+    part = part_of(path)
+    names = Names(path, part.table.schema.names if part else open_source(path, data, data.labels).names())
+    labels = [Column(label, "--label", "raw") for label in data.labels]
+    return all(names.alike(label) or folder_value(path, label) is not None for label in labels)
+
+
+def _names_in(folder: str) -> list[str]:
+    filesystem, path = locate(folder)
+    with reading(folder):
+        if filesystem.get_file_info(path).type != fs.FileType.Directory:
+            return []
+        entries = filesystem.get_file_info(fs.FileSelector(path))
+    return sorted(info.base_name for info in entries if info.size != 0 and not is_hidden(info.base_name))
+
+
+def _parts_named_in(name: str) -> set[str]:
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    return {_PARTS[word] for word in map(str.lower, words) if word in _PARTS}
+
+
+def _locations(folder: str, chosen: list[str], names: list[str]) -> list[str]:
+    """Numbered shards become one glob, if it matches nothing else."""
+    start = re.split(r"\d", chosen[0])[0]
+    is_plain = quote(start) == start and not has_magic(folder.partition("?")[0] if is_uri(folder) else folder)
+    if len(chosen) > 1 and start and is_plain and fnmatch.filter(names, f"{start}*") == chosen:
+        return [join(folder, f"{start}*")]
+    return [child_of(folder, name) for name in chosen]
