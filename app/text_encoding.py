@@ -1,24 +1,52 @@
-"""The encodings that people save text in."""
+"""Turns bytes into lines of text. Libraries decide the encoding, unless it is given."""
 
-import codecs
+import functools
+import io
+import json
+import re
+from typing import IO
 
-FALLBACK = "embank.windows-1252"
-"""An error handler for UTF-8, which reads the bytes that do not fit it as Windows-1252."""
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error(FALLBACK, _as_windows_1252)
+_USUAL = ["utf-8", "windows-1252"]
+_BEYOND_ASCII = re.compile(r"[\x80-\xff]+")
 
 
-def encoding_of(head: bytes) -> str:
-    """By the byte order mark, or the zeros in UTF-16's first letters."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    zeros = "".join("x" if byte else "0" for byte in head[:4])
-    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros, "utf-8-sig")
+class TextReader:
+    """Reads a stream as text, with every kind of line end as a newline. Bytes that do not fit raise UnicodeError.
+
+    A byte order mark outranks `encoding`. With neither, the text is Unicode or Windows-1252.
+    """
+
+    def __init__(self, stream: IO[bytes], head: bytes, encoding: str | None = None) -> None:
+        """`head` is the stream's first four bytes."""
+        found = json.detect_encoding(head)
+        self._is_undecided = found.startswith("utf-8") and not encoding
+        self._at_start = True
+        self.first_windows_1252 = ""
+        """The first letters that were taken for that encoding."""
+        chosen = found if found in ("utf-8-sig", "utf-16", "utf-32") else encoding or found
+        self._text = io.TextIOWrapper(stream, "latin-1" if self._is_undecided else chosen)  # Latin-1 keeps each byte.
+
+    def read(self, size: int, longest_line: int) -> str:
+        """Returns about `size` characters and the rest of their last line, of which it reads at most `longest_line`."""
+        text = self._text.read(size) + self._text.readline(longest_line)
+        if self._is_undecided:
+            text = _BEYOND_ASCII.sub(self._decoded, text)
+        text, self._at_start = text.removeprefix("\ufeff" * self._at_start), False
+        return text
+
+    def _decoded(self, stretch: re.Match[str]) -> str:
+        """Each stretch is decided alone: the first may come gigabytes into a log, or from another of joined files."""
+        text, encoding = _decide(content := stretch[0].encode("latin-1"))
+        if encoding not in _USUAL:
+            raise UnicodeDecodeError(" or ".join(_USUAL), content, 0, len(content), "no such letters")
+        if encoding != "utf-8":
+            self.first_windows_1252 = self.first_windows_1252 or text
+        return text
+
+
+@functools.lru_cache(maxsize=2**14)
+def _decide(content: bytes) -> tuple[str, str | None]:
+    from bs4 import UnicodeDammit
+
+    guess = UnicodeDammit(b" " + content, _USUAL)  # After a space, nothing is dropped as a byte order mark.
+    return (guess.unicode_markup or "")[1:], None if guess.contains_replacement_characters else guess.original_encoding

@@ -28,7 +28,9 @@ class DataConfig:
     )
     sample_weight: str | None = setting("The column that weighs each sample's loss.", None)
     group: str | None = setting("An id column, such as the user's. It adds grouped AUC to the metrics.", None)
-    list_separator: str | None = setting("Splits lists that are stored as text, such as `a|b`.", None)
+    list_separator: str | dict[str, str] | None = setting(
+        "Splits lists that are stored as text, such as `a|b`. A mapping sets it for some columns only.", None
+    )
     columns: list[str] = setting("The names of all columns, for text that has no header.", [])
     encoding: str | None = setting("Of text files, such as `shift_jis`. Default: Unicode or Windows-1252.", None)
     delimiter: str | None = setting("The character between a text file's cells. Default: found from its header.", None)
@@ -55,6 +57,18 @@ class DataConfig:
         refuse_strangers("data.transforms", self.transforms, "data.dense", self.dense)
         if isinstance(self.label_threshold, dict):
             refuse_strangers("data.label_threshold", self.label_threshold, "data.label", self.labels)
+        if isinstance(self.positive_label, dict):
+            refuse_strangers("data.positive_label", self.positive_label, "data.label", self.labels)
+        for name in self.labels:
+            if self.positive_of(name) is not None and self.threshold_of(name) is not None:
+                raise InputError(f"data.positive_label and data.label_threshold are both set for {name!r}. Keep one.")
+        if self.encoding:
+            try:
+                b"\0\0\0\0".decode(self.encoding)
+            except (LookupError, UnicodeError):
+                raise InputError(
+                    f"data.encoding is {self.encoding!r}. Give a name that Python knows, such as utf-8 or shift_jis."
+                ) from None
         for name in self.transforms:
             if (steps := self.transforms_of(name)) != sorted(set(steps)):
                 raise InputError(f"data.transforms.{name} is {steps}. Give each once, and log1p first.")
@@ -69,6 +83,12 @@ class DataConfig:
 
     def threshold_of(self, label: str) -> float | None:
         return self.label_threshold.get(label) if isinstance(self.label_threshold, dict) else self.label_threshold
+
+    def positive_of(self, label: str) -> str | None:
+        return self.positive_label.get(label) if isinstance(self.positive_label, dict) else self.positive_label
+
+    def separator_of(self, column: str) -> str | None:
+        return self.list_separator.get(column) if isinstance(self.list_separator, dict) else self.list_separator
 
     def transforms_of(self, column: str) -> list[str]:
         given = self.transforms.get(column, [])

@@ -16,6 +16,14 @@ class Fitted:
     """The `mean` and `deviation` of each element of a standardised column."""
     boundaries: dict[str, list[float]] = field(default_factory=dict)
     """Of the tables whose buckets are quantiles."""
+    negative_labels: dict[str, str] = field(default_factory=dict)
+    """The other word of each label that has a `data.positive_label`."""
+    shapes: dict[str, str] = field(default_factory=dict)
+    """What the cells of each feature and weights column hold: a `single` value, a `list`, or a `map` to weights."""
+    integer_ids: dict[str, bool] = field(default_factory=dict)
+    """Whether a feature's ids are all integers. Among those, a word such as NA is a gap."""
+    precise: dict[str, bool] = field(default_factory=dict)
+    """Whether a column has numbers that float32 cannot tell apart. If so, it is scaled or cut in float64."""
     cell_rule: int = CELL_RULE
     """The version of the way from a cell to its ids and numbers. A model keeps the one that it was first trained by."""
 

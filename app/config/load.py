@@ -1,6 +1,7 @@
 """Reads a config file and applies the command line's overrides."""
 
 import dataclasses
+import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from app.config.schema import Config
 from app.config.yaml_text import parse_yaml
 from app.errors import InputError
 from app.sizes import format_size
-from app.text_encoding import FALLBACK, encoding_of
+from app.text_encoding import TextReader
 
 MAX_CONFIG_BYTES = 2**20
 
@@ -25,7 +26,10 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
     if len(text) > MAX_CONFIG_BYTES:
         raise InputError(f"{path} is over {format_size(MAX_CONFIG_BYTES)}. Give a YAML config, not data.")
-    tree = parse_yaml(text.decode(encoding_of(text), FALLBACK), str(path))
+    try:
+        tree = parse_yaml(TextReader(io.BytesIO(text), text[:4]).read(len(text), 0), str(path))
+    except UnicodeError:
+        raise InputError(f"{path} is not text in Unicode or Windows-1252. Save it as UTF-8.") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} is not a config. It needs the keys data.train, data.label and tables.")
     try:

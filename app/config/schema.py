@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from app.config.data import DataConfig
-from app.config.fields import Location, Size, refuse_repeats, setting
+from app.config.fields import Location, Size, refuse_repeats, refuse_strangers, setting
 from app.config.fitted import Fitted
 from app.config.schedule import Schedule
 from app.config.tables import LARGEST_WEIGHT, EmbeddingConfig, Feature, RowType, TableConfig
@@ -201,6 +201,10 @@ class Config:
         refuse_repeats("the model's input", [feature.key for feature in self.features])
         for label in set(self.data.labels) & {*self.data.dense, *(feature.column for feature in self.features)}:
             raise InputError(f"The label {label!r} is also an input. Remove it from the inputs.")
+        if isinstance(self.data.list_separator, dict):
+            inputs = [name for feature in self.features for name in (feature.column, feature.weights) if name]
+            read = [*self.data.labels, *self.data.dense, *inputs]
+            refuse_strangers("data.list_separator", self.data.list_separator, "the columns that are read", read)
         self.embedding.schedule.check("embedding.schedule")
         self.train.schedule.check("train.schedule")
         self.eval.check(self.data)

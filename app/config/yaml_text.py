@@ -12,7 +12,17 @@ _TAG = "tag:yaml.org,2002:"
 
 
 class _Loader(yaml.SafeLoader):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """PyYAML takes a tag such as `!!bool` on trust, and fails in many ways on a value that does not fit it."""
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, AttributeError, TypeError, ValueError):
+            problem = f"the value does not fit its tag {node.tag.replace(_TAG, '!!')}; remove the tag"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        if not isinstance(node, yaml.MappingNode):
+            raise TypeError("not a mapping")
         seen = set()
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
@@ -24,6 +34,10 @@ class _Loader(yaml.SafeLoader):
         self.flatten_mapping(node)
         return {key.value: self.construct_object(value, deep=True) for key, value in node.value}
 
+
+# A config is stored as JSON, which has none of these.
+for _name in ("binary", "timestamp", "set", "omap", "pairs"):
+    _Loader.add_constructor(_TAG + _name, _Loader.construct_undefined)
 
 # YAML 1.2's core types replace PyYAML's 1.1 ones, which also guess at dates, octal and base 60.
 _Loader.yaml_implicit_resolvers = {}
@@ -50,7 +64,7 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         raise InputError(f"{source}{line} is not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         reason = str(error).splitlines()[0]
-        raise InputError(f"{source} is not valid YAML ({reason}). It must be UTF-8 text.") from None
+        raise InputError(f"{source} is not valid YAML ({reason}). It must be plain text.") from None
 
 
 def _refuse_huge(root: yaml.Node, source: str) -> None:

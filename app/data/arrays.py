@@ -36,16 +36,17 @@ def is_time(kind: pa.DataType) -> bool:
 
 def is_readable(kind: pa.DataType) -> bool:
     """Whether a column holds numbers, text or dates, one or a list."""
-    kind, types = _unwrapped(kind), pa.types
-    kind = _unwrapped(kind.value_type) if is_list(kind) else kind
+    kind, types = unwrapped(kind), pa.types
+    kind = unwrapped(kind.value_type) if is_list(kind) else kind
     numbers = (types.is_integer, types.is_floating, types.is_decimal, types.is_boolean, types.is_null)
     return any(test(kind) for test in (*numbers, is_text, is_time))
 
 
-def _unwrapped(kind: pa.DataType) -> pa.DataType:
+def unwrapped(kind: pa.DataType) -> pa.DataType:
+    """The type that `plain` leaves, but for views."""
     if isinstance(kind, pa.BaseExtensionType):
-        return _unwrapped(kind.storage_type)
-    return _unwrapped(kind.value_type) if pa.types.is_dictionary(kind) else kind
+        return unwrapped(kind.storage_type)
+    return unwrapped(kind.value_type) if pa.types.is_dictionary(kind) else kind
 
 
 def plain(array: pa.Array) -> pa.Array:

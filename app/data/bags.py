@@ -47,12 +47,12 @@ def to_bags(
         return Bags(lengths, values, None if weight_elements is None else _to_weights(weight_elements))
 
 
-def bucketise(array: pa.Array, boundaries: Sequence[float]) -> pa.Array:
+def bucketise(array: pa.Array, boundaries: Sequence[float], precise: bool = False) -> pa.Array:
     """Each number's id is how many boundaries it has reached."""
 
     def buckets(elements: pa.Array) -> pa.Array:
-        numbers = to_floats(elements, nullable=True)
-        return pa.array(np.searchsorted(np.array(boundaries, np.float32), numbers, "right"), mask=np.isnan(numbers))
+        numbers = to_floats(elements, nullable=True, precise=precise)
+        return pa.array(np.searchsorted(np.array(boundaries, numbers.dtype), numbers, "right"), mask=np.isnan(numbers))
 
     return map_elements(array, buckets)
 

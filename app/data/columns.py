@@ -10,7 +10,9 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from app.config.fitted import CELL_RULE
 from app.data.arrays import is_list, is_readable, map_elements
+from app.data.objects import is_vector, is_weight_map
 from app.errors import InputError, suggest
 from app.uris import is_uri
 
@@ -26,6 +28,7 @@ class Column:
     """The setting that asks for it."""
     role: Role
     optional: bool = False
+    cell_rule: int = CELL_RULE
 
     @property
     def field(self) -> str:
@@ -98,8 +101,15 @@ def find_routes(path: str, schema: pa.Schema, columns: Sequence[Column]) -> dict
     names = Names(path, (".".join(route) for route, _ in found))
     for column in columns:
         if (at := names.require(column)) is not None:
-            routes[column.field], kind = found[at]
-            if column.role != "raw" and not is_readable(kind):
+            route, kind = found[at]
+            if column.role == "numbers" and column.cell_rule > 1 and route[-1] == "values":
+                # A sparse vector's values mean nothing without their places.
+                route, kind = next(
+                    ((x, outer) for x, outer in found if x == route[:-1] and is_vector(outer)), found[at]
+                )
+            routes[column.field] = route
+            is_object = is_vector(kind) if column.role == "numbers" else is_weight_map(kind)
+            if column.role != "raw" and not (is_readable(kind) or is_object):
                 if "struct<" in str(kind):
                     remedy = f"Name one of its fields, as in {column.name}.FIELD"
                 else:

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import logging
+import os
 import re
 import uuid
 from collections.abc import Iterator, Sequence
@@ -22,10 +23,10 @@ from app.data.parquet_stream import write_stream
 from app.data.read_errors import reading
 from app.data.records import Records
 from app.errors import StorageError
-from app.filesystems import locate
+from app.filesystems import locate, writing
 from app.uris import is_uri, join, last_part, without_credentials
 
-VERSION = 1
+VERSION = 2
 FOLDER = "_converted"
 ROW_FIELD = "row"
 _INDEX = "index.json"
@@ -65,12 +66,28 @@ def convert(source: Source, columns: Sequence[Column], data: DataConfig, root: s
         return copy
     logging.getLogger(__name__).info("Reading %s into %s.", source.path, root)
     token, parts = uuid.uuid4().hex[:8], list[Part]()
-    for number, pieces in itertools.groupby(_cut(source.read(columns), data.row_group_rows), lambda pair: pair[0]):
-        parts.append(_write_part(folder, f"{token}-{number}.parquet", (records for _, records in pieces)))
-    copy = Copy("", parts, source.integer_fields(), source.absent_fields(), source.bad_rows, source.last_fault)
-    with _writing(folder, _INDEX) as stream:
-        stream.write(without_credentials(json.dumps({"version": VERSION, **dataclasses.asdict(copy)})).encode())
+    try:
+        for number, pieces in itertools.groupby(_cut(source.read(columns), data.row_group_rows), lambda pair: pair[0]):
+            parts.append(_write_part(folder, f"{token}-{number}.parquet", (records for _, records in pieces)))
+        findings = source.integer_fields(), source.absent_fields(), source.bad_rows, source.last_fault
+        copy = Copy("", parts, *findings, source.unit)
+        with _writing(folder, _INDEX) as stream:
+            stream.write(without_credentials(json.dumps({"version": VERSION, **dataclasses.asdict(copy)})).encode())
+    except BaseException:
+        _remove_parts(folder, parts)
+        raise
     return dataclasses.replace(copy, folder=folder)
+
+
+def _remove_parts(folder: str, parts: Sequence[Part]) -> None:
+    """Another process may be converting the same file into the same folder, so only an empty one is removed."""
+    filesystem, path = locate(folder)
+    with suppress(OSError):  # The next run removes what is left.
+        for part in parts:
+            filesystem.delete_file(f"{path}/{part.name}")
+        if not is_uri(folder):
+            os.rmdir(path)
+            os.rmdir(os.path.dirname(path))
 
 
 def remove_copies(root: str, but: Sequence[Copy]) -> None:
@@ -92,8 +109,8 @@ def _key(path: str, columns: Sequence[Column], data: DataConfig) -> str:
     filesystem, inner = locate(path)
     with reading(path):
         changed = filesystem.get_file_info(inner).mtime_ns
-    options = data.columns, data.delimiter, data.decimal, data.list_separator, data.row_group_rows
-    fields = sorted({(column.field, column.optional) for column in columns})
+    options = data.columns, data.delimiter, data.decimal, data.list_separator, data.row_group_rows, data.encoding
+    fields = sorted({(column.field, column.optional, column.cell_rule) for column in columns})
     recipe = [VERSION, without_credentials(path), fingerprint(path), changed, fields, options]
     return hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:32]
 
@@ -130,11 +147,8 @@ def _write_part(folder: str, name: str, pieces: Iterator[Records]) -> Part:
 
 @contextmanager
 def _writing(folder: str, name: str) -> Iterator[pa.NativeFile]:
-    filesystem, path = locate(folder)
     try:
-        if not is_uri(folder):
-            filesystem.create_dir(path)
-        with filesystem.open_output_stream(f"{path}/{name}") as stream:
+        with writing(join(folder, name)) as stream:
             yield stream
     except OSError as error:
         raise StorageError(

@@ -1,86 +1,20 @@
-"""Learns from a sample of the training data what decoding needs: vectors' widths, moments and buckets."""
+"""Fits the transforms to a sample of the training data: moments and quantiles."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from app.config import Config
-from app.config.data import MAX_VECTOR
 from app.config.fitted import Fitted
-from app.data.arrays import by_row, flatten
-from app.data.columns import Column
 from app.data.decode import Decoder
-from app.data.files import GroupReader
 from app.data.groups import RowGroup
-from app.data.numbers import to_floats
-from app.data.records import BadRowError, Records
-from app.errors import InputError
+from app.data.sampling import numbers_in, sample
+from app.data.shapes import fit_shapes
 
-T = TypeVar("T")
-SAMPLE_ROWS, _SHAPE_ROWS = 2**20, 2**16
-_STRETCHES = 16
-
-
-def sample(groups: Sequence[RowGroup], columns: Sequence[Column], most: int) -> Iterator[Records]:
-    """Evenly spaced stretches of the rows, whatever files and row groups they lie in."""
-    total = sum(group.rows for group in groups)
-    starts = np.arange(_STRETCHES) * total // _STRETCHES
-    stops = np.minimum(starts + most // _STRETCHES, [*starts[1:], total])
-    reader, first = GroupReader(columns), 0
-    for group in groups:
-        at, first = first, first + group.rows
-        end = min(stops[starts < first].max(), first)
-        pieces = reader.pieces(group)
-        while at < end:
-            records = next(pieces)
-            numbers = np.arange(at, at + len(records))
-            at += len(records)
-            if (chosen := numbers < stops[np.searchsorted(starts, numbers, "right") - 1]).any():
-                yield records.filter(chosen)
-
-
-def fit_shapes(config: Config, groups: Sequence[RowGroup]) -> Fitted:
-    """What decides whether a row is bad. So it goes by the majority, and passes over bad values."""
-    if not groups:
-        return config.fitted
-    decoder = Decoder(config)
-    lengths: dict[str, Counter[int]] = {}
-    signs: Counter[str] = Counter()
-    labels = [column for column in decoder.labels if config.data.threshold_of(column.name) is None]
-    for records in sample(groups, [*labels, *decoder.dense], _SHAPE_ROWS):
-        for column in decoder.dense:
-            for counts in _despite_bad_rows(records, column, lambda *cell: flatten(decoder.lists(*cell))[0]):
-                lengths.setdefault(column.name, Counter()).update(dict(enumerate(np.bincount(counts).tolist())))
-        for column in labels:
-            for numbers in _despite_bad_rows(records, column, lambda *cell: _elements(decoder, *cell)):
-                signs[column.name] += int((numbers == -1).sum() - (numbers == 0).sum())
-    widths = {name: max(counts, key=lambda width: counts[width] * bool(width)) for name, counts in lengths.items()}
-    for name, width in widths.items():
-        if width > MAX_VECTOR:
-            raise InputError(f"data.dense: {name!r} has {width:,} numbers a row. The most is {MAX_VECTOR:,}.")
-    vectors = {name: width for name, width in widths.items() if width > 1}
-    signed = [name for name, balance in signs.items() if balance > 0]
-    return replace(config.fitted, widths=vectors | config.fitted.widths, signed_labels=signed)
-
-
-def _despite_bad_rows(records: Records, column: Column, read: Callable[[Records, Column], T]) -> Iterator[T]:
-    """The rows before the first bad one."""
-    while len(records):
-        try:
-            yield read(records, column)
-            return
-        except BadRowError as error:
-            records = records.slice(0, error.index) if error.index else records.slice(1, len(records) // 2)
-
-
-def _elements(decoder: Decoder, records: Records, column: Column) -> np.ndarray:
-    lengths, elements = flatten(decoder.lists(records, column))
-    with records.blaming(column), by_row(lengths):
-        numbers = to_floats(elements, nullable=True)
-    return numbers[~np.isnan(numbers)]
+__all__ = ["fit_shapes", "fit_transforms"]
+SAMPLE_ROWS = 2**20
 
 
 def fit_transforms(config: Config, groups: Sequence[RowGroup]) -> Fitted:
@@ -102,13 +36,14 @@ def fit_transforms(config: Config, groups: Sequence[RowGroup]) -> Fitted:
         for column, moments in scaled.items():
             moments.add(decoder.numbers(records, column))
         for name, column in bucketed:
-            values[name].append(_elements(decoder, records, column))
+            values[name].append(numbers_in(decoder, records, column, fitted.precise.get(column.name, False)))
     boundaries = {
         name: _quantiles(np.concatenate(parts), config.tables[name].buckets) for name, parts in values.items()
     }
     return replace(
         fitted,
-        moments=fitted.moments | {column.name: moments.result() for column, moments in scaled.items()},
+        moments=fitted.moments
+        | {x.name: moments.result(fitted.precise.get(x.name, False)) for x, moments in scaled.items()},
         boundaries=fitted.boundaries | boundaries,
     )
 
@@ -138,9 +73,11 @@ class _Moments:
         offsets = np.where(present, numbers - self._origin, 0)
         self._sums += np.stack([present.sum(axis=0), offsets.sum(axis=0), np.square(offsets).sum(axis=0)])
 
-    def result(self) -> dict[str, list[float]]:
-        """Rounded to float32, which hides the order of the sums."""
+    def result(self, precise: bool) -> dict[str, list[float]]:
+        """Rounded to float32, which hides the order of the sums. A `precise` mean is rounded about the first value."""
         count, offset, square = np.maximum(self._sums[0], 1), self._sums[1], self._sums[2]
         deviation = np.sqrt(np.maximum(square / count - (offset / count) ** 2, 0)).astype(np.float32)
         mean = np.nan_to_num(self._origin + offset / count).astype(np.float32)
+        if precise:
+            mean = np.nan_to_num(self._origin + (offset / count).astype(np.float32))
         return {"mean": mean.tolist(), "deviation": np.where(deviation > 0, deviation, 1).tolist()}

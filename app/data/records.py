@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +17,8 @@ class BadRowError(InputError):
     """Among the records that it was found in."""
 
 
-def describe_fault(path: str, row: int, column: str | None, problem: str) -> str:
-    """Rows count from 0, as in Arrow and pandas."""
-    return f"{path}, row {row}" + ("" if column is None else f", column {column!r}") + f": {problem}."
+def describe_fault(path: str, place: str, column: str | None, problem: str) -> str:
+    return f"{path}, {place}" + ("" if column is None else f", column {column!r}") + f": {problem}."
 
 
 @dataclass(frozen=True)
@@ -45,13 +44,17 @@ class Records:
         if start == 0 and (stop is None or stop >= len(self)):
             return self
         if start >= len(self):
-            return Records(self.path, self.rows[:0], {})
-        return Records(self.path, self.rows[start:stop], {name: x[start:stop] for name, x in self.arrays.items()})
+            return replace(self, rows=self.rows[:0], arrays={})
+        return replace(
+            self, rows=self.rows[start:stop], arrays={name: x[start:stop] for name, x in self.arrays.items()}
+        )
 
     def filter(self, kept: np.ndarray) -> "Records":
         if kept.all():
             return self
-        return Records(self.path, self.rows[kept], {name: plain(x).filter(kept) for name, x in self.arrays.items()})
+        return replace(
+            self, rows=self.rows[kept], arrays={name: plain(x).filter(kept) for name, x in self.arrays.items()}
+        )
 
     @contextmanager
     def blaming(self, column: Column) -> Iterator[None]:
@@ -59,6 +62,7 @@ class Records:
         try:
             yield
         except BadValueError as error:
-            fault = BadRowError(describe_fault(self.path, self.rows[error.index], column.name, str(error)))
+            place = f"{self.unit} {self.rows[error.index]}"
+            fault = BadRowError(describe_fault(self.path, place, column.name, str(error)))
             fault.index = error.index
             raise fault from None

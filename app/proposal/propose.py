@@ -1,8 +1,8 @@
 """Makes the choices of a config from a sample."""
 
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ import numpy as np
 from app.config.data import MAX_VECTOR
 from app.config.schema import MAX_TABLES
 from app.errors import InputError
+from app.proposal.labels import propose_label
+from app.proposal.proposal import Proposal
 from app.proposal.roles import ID_WORDS, WEIGHT_WORDS, is_amount, reason_to_leave_out, transforms_for
 from app.proposal.sample import Sample
 from app.proposal.values import Values, has_decimal_commas, separator_in
@@ -17,15 +19,6 @@ from app.proposal.values import Values, has_decimal_commas, separator_in
 _OWNER_WORDS = {"user", "uid", "customer", "member", "visitor", "device", "session"}
 _LONGEST, _BUCKETS, _STEPS = 200, 32, 300
 _WIDTHS = ((30_000, 16), (500_000, 32), (math.inf, 64))
-
-
-@dataclass
-class Proposal:
-    tree: dict[str, Any]
-    notes: dict[tuple[str, ...], str] = field(default_factory=dict)
-    """Why, by key."""
-    left_out: dict[str, str] = field(default_factory=dict)
-    sampled: int = 0
 
 
 def propose(sample: Sample, train: Sequence[str], evaluation: Sequence[str], threshold: float | None) -> Proposal:
@@ -36,6 +29,8 @@ def propose(sample: Sample, train: Sequence[str], evaluation: Sequence[str], thr
         data["holdout"] = 0.1 if sample.rows_at_least < 10**6 else 0.01
     proposal = Proposal({"data": data, "tables": {}}, left_out=dict(sample.unreadable))
     proposal.notes["data", "holdout"] = "a seeded share to evaluate on; for later data, set eval in its place"
+    if sample.data.encoding:
+        data["encoding"] = sample.data.encoding
     if sample.data.columns:
         data["columns"] = sample.data.columns
         proposal.notes["data", "columns"] = "the files have no header"
@@ -43,7 +38,7 @@ def propose(sample: Sample, train: Sequence[str], evaluation: Sequence[str], thr
     data["label"] = _one_or_all(sample.data.labels)
     if unusable := [name for name in sample.data.labels if name not in columns]:
         raise InputError(f"--label: {unusable[0]!r} cannot be the label: {proposal.left_out[unusable[0]]}.")
-    labels = {name: _label(columns.pop(name), threshold, proposal) for name in sample.data.labels}
+    labels = {name: propose_label(columns.pop(name), threshold, proposal) for name in sample.data.labels}
     proposal.sampled = len(next(iter(labels.values())))
     for name, values in list(columns.items()):
         if reason := reason_to_leave_out(values, labels):
@@ -55,6 +50,11 @@ def propose(sample: Sample, train: Sequence[str], evaluation: Sequence[str], thr
     _add_tables(ids, weights, proposal)
     if not proposal.tree["tables"]:
         _add_buckets(columns, proposal)
+    if isinstance(marks := data.get("list_separator"), dict):
+        used = {name: mark for name, mark in marks.items() if name not in proposal.left_out}
+        data["list_separator"] = used
+        if not used:
+            del data["list_separator"]
     _add_training(sample.rows_at_least, proposal)
     return proposal
 
@@ -64,7 +64,7 @@ def _one_or_all(items: Sequence[str]) -> str | list[str]:
 
 
 def _read(sample: Sample, proposal: Proposal) -> dict[str, Values]:
-    """Settles the decimal mark and the list separator, which hold for all columns."""
+    """Settles the decimal mark, and which columns are lists in text."""
     data = proposal.tree["data"]
     columns = {name: Values(name, pieces) for name, pieces in sample.columns.items()}
     commas = {name: has_decimal_commas(values) if sample.delimiter else False for name, values in columns.items()}
@@ -74,40 +74,26 @@ def _read(sample: Sample, proposal: Proposal) -> dict[str, Values]:
     for name in (name for name, sure in commas.items() if sure is None and not comma):
         proposal.left_out[name] = "its commas may mark decimals or thousands. If decimals, set data.decimal"
         del columns[name]
-    marks = {name: separator_in(values) for name, values in columns.items() if commas[name] is False}
-    if separator := max(filter(None, marks.values()), key=list(marks.values()).count, default=None):
-        listed = ", ".join(repr(name) for name, mark in marks.items() if mark == separator)
-        data["list_separator"] = separator
-        proposal.notes["data", "list_separator"] = f"found in {listed:.200}"
-    if not (separator or comma):
-        return columns
-    return {
-        name: Values(name, sample.columns[name], separator, bool(comma and commas[name] is not False))
-        for name in columns
-    }
+    features = (values for name, values in columns.items() if commas[name] is False and name not in sample.data.labels)
+    marks = {values.name: mark for values in features if (mark := separator_in(values))}
+    _add_separators(marks, [values for name, values in columns.items() if name not in marks], proposal)
+    for name in columns:
+        if name in marks or comma:
+            columns[name] = Values(name, sample.columns[name], marks.get(name), comma and commas[name] is not False)
+        columns[name].held = sample.objects.get(name)
+    return columns
 
 
-def _label(values: Values, threshold: float | None, proposal: Proposal) -> np.ndarray:
-    name, numbers, data = values.name, values.numbers, proposal.tree["data"]
-    if values.is_list or not len(numbers):
-        examples = ", ".join(f"{value!r:.30}" for value in list(values.counts)[:3]) or "nothing"
-        raise InputError(f"--label: {name!r} holds {examples}. It must hold 0/1, -1/1, true/false, yes/no or numbers.")
-    if gaps := len(values.lengths) - len(numbers):
-        data["max_bad_rows"] = min(max(100, 100 * gaps), 10**6)
-        proposal.notes["data", "max_bad_rows"] = f"{gaps:,} sampled row(s) have no {name!r}, and are skipped"
-    distinct = np.unique(numbers)
-    if threshold is None and not (set(distinct) <= {0, 1} or set(distinct) <= {-1, 1}):
-        if len(distinct) == 1 or set(distinct) == {-1, 0, 1}:
-            raise InputError(f"--label: {name!r} holds {distinct.tolist()}. Say which are positive with --threshold.")
-        candidates = distinct[1:][:: len(distinct) // 200 + 1]
-        threshold = float(min(candidates, key=lambda x: abs(np.mean(numbers >= x) - 0.5)))
-        proposal.notes["data", "label_threshold"] = "a guess that halves the samples: check it"
-    if threshold is not None:
-        data.setdefault("label_threshold", {})[name] = threshold
-    assert values.elements is not None
-    label = np.zeros(len(values.lengths))
-    label[values.lengths > 0] = values.elements >= (1 if threshold is None else threshold)
-    return label
+def _add_separators(marks: dict[str, str], others: list[Values], proposal: Proposal) -> None:
+    """One mark serves for all columns, unless it would split a column that holds no lists."""
+    if not marks:
+        return
+    mark, *more = set(marks.values())
+    if more or any(values.share_matching(re.escape(mark)) for values in others):
+        proposal.tree["data"]["list_separator"] = marks
+    else:
+        proposal.tree["data"]["list_separator"] = mark
+        proposal.notes["data", "list_separator"] = f"found in {', '.join(map(repr, marks)):.200}"
 
 
 def _pair_weights(columns: dict[str, Values]) -> dict[str, str]:
@@ -115,7 +101,7 @@ def _pair_weights(columns: dict[str, Values]) -> dict[str, str]:
     lists = [values for values in columns.values() if values.is_list]
     pairs: dict[str, str] = {}
     for amounts in filter(_may_be_weights, lists):
-        free = (values for values in lists if not is_amount(values) and values.name not in pairs)
+        free = (values for values in lists if not (is_amount(values) or values.held or values.name in pairs))
         if beside := [values for values in free if np.array_equal(values.lengths, amounts.lengths)]:
             ids = max(beside, key=lambda values: len(values.words & amounts.words))
             pairs[ids.name] = columns.pop(amounts.name).name
@@ -124,7 +110,9 @@ def _pair_weights(columns: dict[str, Values]) -> dict[str, str]:
 
 def _may_be_weights(values: Values) -> bool:
     """Lists of one length are vectors, unless their name says otherwise."""
-    if not is_amount(values) or len(values.numbers) != values.lengths.sum() or values.numbers.min() < 0:
+    if values.held or not is_amount(values):
+        return False
+    if len(values.numbers) != values.lengths.sum() or values.numbers.min() < 0:
         return False
     return len(values.widths) > 1 or bool(values.words & WEIGHT_WORDS)
 
@@ -180,6 +168,7 @@ def _table(members: list[Values], weights: dict[str, str]) -> tuple[dict[str, An
     distinct = len(set().union(*(values.counts for values in members)))
     table: dict[str, Any] = {"dim": next(dim for most, dim in _WIDTHS if distinct <= most)}
     table["features"] = [values.name for values in members]
+    weights = weights | {values.name: values.name for values in members if values.held == "map"}
     if own := {name: weights[name] for name in table["features"] if name in weights}:
         table["weights"] = own
     if any(values.is_list for values in members):

@@ -75,10 +75,10 @@ def _gives_away(values: Values, label: np.ndarray) -> bool:
 
 def is_amount(values: Values) -> bool:
     """Numbers whose size means something, unlike ids'. Whole numbers go by their name, and else by their shape."""
-    if not len(numbers := values.numbers):
+    if not len(numbers := values.numbers) or values.held == "map":
         return False
     words = values.words
-    if not values.is_whole:
+    if not values.is_whole or values.held == "vector":
         return True
     if words & {"id", "uid", "key", "code"} or re.fullmatch(r"C\d+", values.name) or np.abs(numbers).max() > 2**53:
         return False

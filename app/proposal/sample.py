@@ -10,16 +10,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from app.config.data import DataConfig
-from app.data.arrays import is_list, is_readable, is_text, is_time, map_elements
-from app.data.columns import Column, Names, partition, partitions
+from app.data.arrays import BadValueError, is_list, is_readable, is_text, is_time, map_elements, plain
+from app.data.columns import Column, Names, loosely, partition, partitions
 from app.data.formats.delimited import Delimited
 from app.data.formats.detect import open_source
+from app.data.formats.json_lines import JsonLines
 from app.data.formats.source import Source
+from app.data.formats.streams import CHUNK_CHARACTERS
 from app.data.ids import spelled
+from app.data.objects import expand_vectors, is_vector, is_weight_map, split_maps
 from app.data.records import Records
+from app.data.spelling import respell_ids
 from app.errors import InputError
 
-_FILES = 16
+_FILES, _MOST_KEYS = 16, 4096
 _SCANNED_BYTES = 2**29
 _KEPT_BYTES, _KEPT_ROWS = 2**26, 2**17
 _CRITEO = [*(f"I{k}" for k in range(1, 14)), *(f"C{k}" for k in range(1, 27))]
@@ -35,39 +39,79 @@ class Sample:
     """The columns that no config could use, each with the reason."""
     rows_at_least: int
     delimiter: str | None
+    objects: dict[str, str]
+    """The columns that held a `map`, of which the keys are kept, or a Spark `vector`."""
 
 
 def take_sample(data: DataConfig, paths: Sequence[str]) -> Sample:
     chosen = [paths[i] for i in np.unique(np.linspace(0, len(paths) - 1, _FILES).astype(int))]
-    sources = (open_source(path, data, data.labels) for path in chosen)
-    first = next((source for source in sources if source.names()), None)
+    first = next((source for path in chosen if (source := open_source(path, data, data.labels)).names()), None)
     if first is None:
         raise InputError(f"{paths[0]} has no rows. Give files with data.")
     if isinstance(first, Delimited) and not data.columns and (given := _names_for_headerless(first, data.labels[0])):
         data = replace(data, columns=given)
         first = open_source(first.path, data, data.labels)
-    names = [*first.names(), *(key for key in partitions(first.path) if key not in first.names())]
+    sources = [open_source(path, data, data.labels) for path in chosen]
+    names_in = {source.path: _names_in(source, len(chosen)) for source in sources}
+    # A column may be in some files only. A name that one file has twice is listed twice.
+    names = list(names_in[first.path])
+    for own in names_in.values():
+        known = set(map(loosely, names))
+        names += [name for name in own if loosely(name) not in known]
     data = replace(data, label=_as_spelled(data.labels, first, names))
     unreadable = {name: "several columns have this name" for name, count in Counter(names).items() if count > 1}
     unreadable |= {name: "it has no name, like the row numbers that pandas writes" for name in names if not name}
     wanted = [Column(name, "DATA", "raw", optional=True) for name in names if name not in unreadable]
     columns: dict[str, list[pa.Array]] = {column.name: [] for column in wanted}
-    scanned = 0
-    for path in chosen:
-        pieces, rows = _thinned(open_source(path, data, data.labels), wanted, len(chosen))
+    scanned, objects = 0, dict[str, str]()
+    for source in sources:
+        pieces, rows = _thinned(source, wanted, len(chosen))
         scanned += rows
         for records in pieces:
             for column in wanted:
                 array = _array_of(records, column)
-                if is_readable(array.type):
-                    columns[column.name].append(map_elements(array, _text) if is_list(array.type) else _text(array))
-                else:
+                if not (is_readable(array.type) or is_vector(array.type) or is_weight_map(array.type)):
                     unreadable[column.name] = f"its type, {str(array.type)!r:.80}, is not ids or numbers"
+                    continue
+                try:
+                    array, kind = _without_objects(array)
+                except BadValueError as error:
+                    unreadable[column.name] = str(error).partition(". ")[0]
+                    continue
+                objects |= {column.name: kind} if kind else {}
+                columns[column.name].append(map_elements(array, _text) if is_list(array.type) else _text(array))
     if not scanned:
         raise InputError(f"{paths[0]} has no rows. Give files with data.")
     readable = {name: pieces for name, pieces in columns.items() if name not in unreadable}
     delimiter = first.header.delimiter if isinstance(first, Delimited) and first.header else None
-    return Sample(data, readable, unreadable, scanned * len(paths) // len(chosen), delimiter)
+    return Sample(data, readable, unreadable, scanned * len(paths) // len(chosen), delimiter, objects)
+
+
+def _names_in(source: Source, files: int) -> list[str]:
+    if isinstance(source, JsonLines):
+        names = source.names(max(1, _SCANNED_BYTES // files // CHUNK_CHARACTERS))
+        if len(names) > _MOST_KEYS:
+            raise InputError(
+                f"{source.path} has {len(names):,} distinct keys, and `embank init` looks at up to {_MOST_KEYS:,}. "
+                'Put keys that vary into one object, as in {"tags": {"a": 1}}, or write the config yourself.'
+            )
+    else:
+        names = source.names()
+    return [*names, *(key for key in partitions(source.path) if key not in names)]
+
+
+def _without_objects(array: pa.Array) -> tuple[pa.Array, str | None]:
+    """Returns vectors as lists of numbers and maps as lists of their keys, and which of these the cells were."""
+    ids, weights = split_maps(array)
+    if weights is not None:
+        return ids, "map"
+    try:
+        numbers = expand_vectors(array)
+    except BadValueError:
+        if is_vector(array.type):
+            raise
+        return array, None  # Text that holds other objects.
+    return numbers, None if numbers is array else "vector"
 
 
 def _as_spelled(labels: Sequence[str], source: Source, names: list[str]) -> list[str]:
@@ -120,6 +164,7 @@ def _first(records: Records, share: float) -> Records:
 
 
 def _text(array: pa.Array) -> pa.Array:
+    array = plain(array)
     if is_time(array.type):
         array = spelled(array)
     elif pa.types.is_floating(array.type):
@@ -127,5 +172,14 @@ def _text(array: pa.Array) -> pa.Array:
         whole = pc.and_(pc.equal(pc.floor(array), array), pc.less_equal(pc.abs(array), 2.0**53))
         array = pc.if_else(whole, array.cast(pa.int64(), safe=False).cast(pa.string()), array.cast(pa.string()))
     elif is_text(array.type) and array.type not in (pa.string(), pa.large_string()):
-        array = pa.array([value and value.decode("latin-1") for value in array.to_pylist()], pa.string())
+        array = respell_ids(array)
+        array = pa.array(
+            [value and _as_words(value) for value in array.cast(pa.large_binary()).to_pylist()], pa.string()
+        )
     return array.cast(pa.large_string())
+
+
+def _as_words(value: bytes) -> str:
+    """Bytes that are not text become one word, in which nothing passes for a separator or a number."""
+    text = value.decode(errors="surrogateescape")
+    return text if text.isprintable() else f"x{value.hex()}"

@@ -14,6 +14,7 @@ from app.data.text_lists import split_lists
 
 _SEPARATORS = ("|", ";", "^", ",", " ")
 _TIME = re.compile(r"(\d{4}([-/])\d\d\2\d\d|\d\d?([-/. ])(\d\d?|[A-Z][a-z]{2})\3\d{4})($|[ T]\d\d?:)")
+_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _DECIMAL_COMMA = r"^[-+]?\d+(,\d+)?([eE][-+]?\d+)?$"
 
 
@@ -21,6 +22,8 @@ class Values:
     def __init__(self, name: str, pieces: list[pa.Array], separator: str | None = None, comma: bool = False) -> None:
         """`comma` says that a comma between digits is a decimal mark."""
         self.name, self.is_list, self.fault = name, False, ""
+        self.held: str | None = None
+        """`map` or `vector`, if the cells were such objects."""
         lengths, elements = [], []
         for piece in pieces:
             if is_text(piece.type):
@@ -87,6 +90,10 @@ class Values:
         return np.unique(self.lengths[self.lengths > 0])
 
     @property
+    def texts(self) -> list[str | None]:
+        return self._elements.to_pylist()
+
+    @property
     def is_whole(self) -> bool:
         return bool((self.numbers == np.floor(self.numbers)).all())
 
@@ -123,7 +130,7 @@ def separator_in(values: Values) -> str | None:
         grouped = values.share_matching(rf"^\W?\d{{1,3}}({re.escape(mark)}\d{{3}})*([.,]\d+)?$") == 1 and mark in ", "
         if values.share_matching(rf"\S{re.escape(mark)}\s*\S") > 0.02 and not values.is_time and not grouped:
             parts = {part.strip() for value in values.counts for part in value.split(mark)}
-            numeric = all(re.fullmatch(r"[-+.\deE]*", part) for part in parts)
+            numeric = all(re.fullmatch(_NUMBER, part) for part in parts if part)  # Not a range, such as 18 - 24.
             if mark == "|" or numeric or (mark != " " and 2 * len(parts) < len(values.counts)):
                 return mark
     return None

@@ -43,7 +43,7 @@ class IdNames:
         size = 0
         for records in (records for group in files.groups for records in reader.pieces(group)):
             for table, column in features:
-                size += self._add(table, flatten(decoder.lists(records, column))[1].drop_null())
+                size += self._add(table, flatten(decoder.ids_and_weights(records, column)[0])[1].drop_null())
             if size > _BUFFERED_BYTES:
                 self._flush()
                 size = 0

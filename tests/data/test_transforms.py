@@ -32,6 +32,24 @@ def test_standardising_agrees_with_scikit_learn_and_leaves_a_null_at_zero(tmp_pa
     np.testing.assert_allclose(batch.dense, np.nan_to_num(StandardScaler().fit_transform(raw)), atol=1e-3)
 
 
+@pytest.mark.parametrize("kind", ["parquet", "csv", "jsonl"])
+def test_numbers_that_float32_cannot_tell_apart_stay_distinct_when_scaled_or_cut(tmp_path, kind):
+    seconds = 1_700_000_000 + np.arange(600)
+    tables = {"t": {"dim": 2, "features": ["at"], "buckets": 60}}
+    data = {"dense": ["at"], "transforms": {"at": "standardise"}}
+    batch = read(save(table_of(600, at=seconds), tmp_path, kind), data, tables)
+    np.testing.assert_allclose(batch.dense, StandardScaler().fit_transform(seconds[:, None]), atol=1e-6)
+    assert bags_of(batch) == [[i // 10] for i in range(600)]
+
+
+def test_a_float32_and_the_text_that_it_prints_as_scale_and_cut_alike(tmp_path):
+    table = table_of(300, x=np.random.default_rng(0).normal(20_000, 3, 300).astype(np.float32))
+    config = {"dense": ["x"], "transforms": {"x": "standardise"}}, {"t": {"dim": 2, "features": ["x"], "buckets": 50}}
+    typed, *texts = (read(save(table, tmp_path, kind), *config) for kind in ("parquet", "csv", "jsonl"))
+    for batch in texts:
+        np.testing.assert_equal(batch.arrays(), typed.arrays())
+
+
 def test_what_is_fitted_comes_from_all_over_the_data_however_files_divide_it(tmp_path, monkeypatch):
     monkeypatch.setattr(fitting, "SAMPLE_ROWS", 160)
     table, data = table_of(1600, x=np.arange(1600.0)), {"dense": ["x"], "transforms": {"x": "standardise"}}
@@ -113,7 +131,7 @@ def test_skipping_bad_rows_reads_as_the_file_without_them_and_counts_them(tmp_pa
     assert dataset.skipped_rows == 5
     for training in (True, False):
         np.testing.assert_equal(samples_in(dataset, training).arrays(), samples_in(expected, training).arrays())
-    with pytest.raises(InputError, match=r"row 4504, column 'x': inf.*makes 5 bad rows, and data.max_bad_rows is 4"):
+    with pytest.raises(InputError, match=r"line 4506, column 'x': inf.*makes 5 bad rows, and data.max_bad_rows is 4"):
         dataset_of(dirty, data | {"max_bad_rows": 4})
-    with pytest.raises(InputError, match="row 4403: it has 2 cells"):
+    with pytest.raises(InputError, match="line 4405: it has 2 cells"):
         dataset_of(dirty, data)

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -7,7 +9,7 @@ import pytest
 from app.config.yaml_text import parse_yaml
 from app.errors import InputError
 from app.proposal.writing import propose_config, save_config
-from tests.support.formats import as_csv, save
+from tests.support.formats import as_csv, read, save
 from tests.support.ranks import train
 from tests.support.servers import embank
 
@@ -136,7 +138,11 @@ def test_ratings_get_a_threshold_and_numbers_alone_get_buckets(tmp_path):
 
 @pytest.mark.parametrize(
     ("label", "message"),
-    [("clickd", "--label: .* has no column 'clickd'. Did you mean 'clicked'"), ("outcome", "'outcome' holds '")],
+    [
+        ("clickd", "--label: .* has no column 'clickd'. Did you mean 'clicked'"),
+        ("no", "'no' holds '"),
+        ("look", "'look' holds lists of"),
+    ],
 )
 def test_a_label_that_cannot_be_learnt_is_refused(tmp_path, label, message):
     pq.write_table(shop(), tmp_path / "a.parquet")
@@ -149,3 +155,78 @@ def test_an_id_counts_as_one_whether_or_not_a_file_spells_it_with_a_point(tmp_pa
         rows = [f"{(user + turn) % 2},{7 * user % 60}{ending}\n" for turn in range(repeats) for user in range(60)]
         (tmp_path / name).write_text("".join(["y,user_id\n", *rows]))
     assert list(propose(tmp_path, "y")[0]["tables"]) == ["user_id"]
+
+
+def users(rows=600, **columns):
+    rng = np.random.default_rng(0)
+    made = {name: make(rng, rows) for name, make in columns.items()}
+    return pa.table({"y": rng.integers(2, size=rows), "user_id": rng.integers(40, size=rows)} | made)
+
+
+def among(*values):
+    return lambda rng, rows: [values[i] for i in rng.integers(len(values), size=rows)]
+
+
+def test_the_bytes_of_uuids_hold_no_lists(tmp_path):
+    keys = [np.random.default_rng(i).bytes(16) for i in range(60)]
+    table = users(item=lambda rng, rows: pa.array(among(*keys)(rng, rows), pa.uuid()))
+    tree, _ = propose(save(table, tmp_path, "parquet"), "y")
+    assert "list_separator" not in tree["data"]
+    assert tree["tables"]["item"] == {"dim": 16, "features": ["item"]}
+
+
+@pytest.mark.parametrize("kind", ["parquet", "csv", "jsonl"])
+@pytest.mark.parametrize(
+    ("words", "positive"),
+    [(["under", "over", "over"], "over"), (["- 50000.", "50000+."], "50000+."), (["a", "a", "b"], "b")],
+)
+def test_it_proposes_the_positive_of_two_words(tmp_path, kind, words, positive):
+    table = users(y=among(*words), job=among("Never worked", "Private"))
+    tree, _ = propose(save(table, tmp_path, kind), "y")
+    assert (tree["data"]["positive_label"], "list_separator" in tree["data"]) == ({"y": positive}, False)
+    labels = read(tmp_path / f"rows.{kind}", tree["data"] | {"holdout": 0}, tree["tables"]).labels[:, 0]
+    assert labels.tolist() == [word == positive for word in table["y"].to_pylist()]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "csv"])
+def test_a_label_in_a_list_of_one_is_a_label(tmp_path, kind):
+    tree, _ = propose(save(users(y=among([0.0], [1.0])), tmp_path, kind), "y")
+    assert (tree["data"]["label"], list(tree["tables"])) == ("y", ["user_id"])
+
+
+@pytest.mark.parametrize(
+    ("other", "separator"), [(["18 - 24", "25 - 34"], None), (["1 2", "3", "2 4 5"], {"more": " "})]
+)
+def test_categories_with_spaces_stay_one_id_a_cell(tmp_path, other, separator):
+    path = save(users(job=among("Never worked", "Private", "Without pay"), more=among(*other)), tmp_path, "csv")
+    tree, _ = propose(path, "y")
+    assert tree["data"].get("list_separator") == separator
+    assert train(tree).summary.tables["job"]["rows"] == 3
+
+
+@pytest.mark.parametrize("kind", ["parquet", "csv", "jsonl"])
+def test_a_column_that_only_later_files_have_is_proposed(tmp_path, kind):
+    save(users(), tmp_path, kind, "day1")
+    save(users(shop=among("a", "b", "c")), tmp_path, kind, "day2")
+    assert list(propose(tmp_path, "y")[0]["tables"]) == ["user_id", "shop"]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "jsonl"])
+def test_it_proposes_spark_vectors_as_dense_and_maps_as_weighted_ids(tmp_path, kind):
+    vectors = [{"type": 0, "size": 3, "indices": [i], "values": [1.0]} for i in range(3)]
+    maps = [{f"tag{i}": 0.5, f"tag{i + 1}": 2.0} for i in range(30)]
+    table = users(
+        v=among(*vectors), tags=lambda *draw: pa.array(among(*maps)(*draw), pa.map_(pa.string(), pa.float32()))
+    )
+    path = save(table, tmp_path, kind)
+    if kind == "jsonl":
+        path.write_text("".join(json.dumps(row | {"tags": dict(row["tags"])}) + "\n" for row in table.to_pylist()))
+    tree, _ = propose(path, "y")
+    assert (tree["data"]["dense"], tree["tables"]["tags"]["weights"]) == (["v"], {"tags": "tags"})
+    assert train(tree).summary.tables["tags"]["rows"] == 31
+
+
+def test_json_with_more_keys_than_the_limit_is_refused(tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"y":{i % 2},"k{i}":1}}\n' for i in range(5000)))
+    with pytest.raises(InputError, match=r"a\.jsonl has 5,001 distinct keys, .* up to 4,096"):
+        propose(tmp_path / "a.jsonl", "y")

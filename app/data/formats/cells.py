@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from app.data.arrays import BadValueError, bytes_and_offsets, flatten, nest, rows_of
 from app.data.columns import Column
 from app.data.numbers import MISSING
+from app.data.spelling import ROUNDED_ID, rounded_id_problem
 from app.data.text_lists import split_lists
 
 Reject = Callable[[int, str], None]
@@ -46,6 +47,7 @@ class Cells:
 
     @property
     def integers(self) -> bool:
+        """Whether the column holds only integers and gaps. Cell rule 2 does not ask that of a file's ids."""
         return self._only_integers and self._any_integer
 
     def tidy(self, cells: pa.Array, reject: Reject) -> pa.Array:
@@ -67,7 +69,8 @@ class Cells:
             if "." in self.marks and not self.points_are_decimal:
                 pointed = cells.filter(pc.match_substring(cells, "."))
                 self.points_are_decimal = not pc.all(pc.match_substring_regex(pointed, _THOUSANDS)).as_py()
-            elements = pc.replace_substring(elements, ",", ".") if b"," in text else elements
+            if b"," in text:
+                elements = pc.if_else(pc.starts_with(elements, "{"), elements, pc.replace_substring(elements, ",", "."))
         return nest(lengths, elements, lists)
 
     def _example(self, cells: pa.Array, mark: str) -> tuple[int, str] | None:
@@ -77,13 +80,16 @@ class Cells:
         return None if at < 0 or listed else (at, cells[at].as_py())
 
     def _as_ids(self, elements: pa.Array, text: bytes, reject: Reject) -> pa.Array:
-        """pandas writes a column of integers that has a gap as 42.0, and a spreadsheet rounds long ones."""
+        """Only the decimal comma is the file's own matter, except under cell rule 1, whose decoder respells no id."""
+        if self._comma and b",0" in text:
+            elements = pc.replace_substring_regex(elements, r"^(-?\d+),0+$", r"\1")
+        if self.column.cell_rule > 1:
+            return elements
         if b"+" in text:
-            rounded = pc.match_substring_regex(elements, r"^-?\d([.,]\d+)?[eE]\+\d+$")
-            for at in pc.indices_nonzero(rounded).to_pylist():
-                reject(at, f"the id {elements[at].as_py()!r} may have lost digits. Save the ids in full, as text")
-        if b".0" in text or (self._comma and b",0" in text):
-            elements = pc.replace_substring_regex(elements, rf"^(-?\d+)[.{',' * self._comma}]0+$", r"\1")
+            for at in pc.indices_nonzero(pc.match_substring_regex(elements, ROUNDED_ID)).to_pylist():
+                reject(at, rounded_id_problem(elements[at].as_py()))
+        if b".0" in text:
+            elements = pc.replace_substring_regex(elements, r"^(-?\d+)\.0+$", r"\1")
         if text.isdigit():
             self._any_integer = True
         else:

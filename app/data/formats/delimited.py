@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +17,9 @@ from app.config.data import DataConfig
 from app.data.columns import Column, Names, loosely
 from app.data.formats.cells import Cells
 from app.data.formats.source import Source
-from app.data.formats.streams import MAX_ROW_CHARACTERS, open_text, read_line, read_lines
+from app.data.formats.streams import MAX_ROW_CHARACTERS, Lines, open_lines
 from app.data.read_errors import reading
-from app.data.records import Records, describe_fault
+from app.data.records import Records
 from app.errors import InputError
 
 _DELIMITERS = ",\t;|\x01 "
@@ -38,14 +38,16 @@ class Header:
 class Delimited(Source):
     """The header is the line, among the first, that has most of the `expected` names."""
 
-    kind = "text"
+    kind, unit = "text", "line"
 
-    def __init__(self, path: str, data: DataConfig, expected: Sequence[str]) -> None:
+    def __init__(self, path: str, data: DataConfig, expected: Sequence[str], content: bytes | None = None) -> None:
+        """With `content`, no file is opened, and `path` only names it."""
         super().__init__(path, data)
+        self._open = functools.partial(open_lines, path, data.encoding, content)
         self._cells: list[Cells] = []
         self._marks: dict[str, tuple[int, str, str]] = {}
-        with reading(path, self.kind), open_text(path) as stream:
-            head = [read_line(stream, path) for _ in range(_HEAD_LINES)]
+        with reading(path, self.kind), self._open() as stream:
+            head = [stream.line() for _ in range(_HEAD_LINES)]
         splits = [
             Header(delimiter, _split(line, delimiter), number + 1)
             for number, line in enumerate(head)
@@ -96,22 +98,24 @@ class Delimited(Source):
         hint = "" if self._data.columns else _NO_HEADER
         found = {column.field: (column, at) for column in columns if (at := names.require(column, hint)) is not None}
         decimal = self._data.decimal or (None if header.delimiter == ";" else ".")
-        self._cells = [Cells(column, decimal, self._data.list_separator) for column, _ in found.values()]
-        with reading(self.path, self.kind), open_text(self.path) as stream:
+        self._cells = [Cells(column, decimal, self._data.separator_of(column.name)) for column, _ in found.values()]
+        with reading(self.path, self.kind), self._open() as stream:
             for _ in range(header.lines):
-                read_line(stream, self.path)
-            first = 0
+                stream.line()
+            first = header.lines + 1
             while text := self._whole_rows(stream, header, first):
-                table, rows, first = self._parse(text, header, first)
-                yield self._tidy(rows, {field: table[at].combine_chunks() for field, (_, at) in found.items()})
+                table, lines = self._parse(text, header, first)
+                yield self._tidy(lines, {field: table[at].combine_chunks() for field, (_, at) in found.items()})
+                first += text.count("\n")
+            stream.warn_of_a_guess()
         if "." in self._marks and not any(cells.points_are_decimal for cells in self._cells):
             row, name, example = self._marks["."]
             problem = f"the point in {example!r} may mark decimals or thousands"
-            raise InputError(describe_fault(self.path, row, name, f"{problem}. If decimals, set data.decimal to '.'"))
+            raise InputError(self._fault(row, name, f"{problem}. If decimals, set data.decimal to '.'"))
 
-    def _whole_rows(self, stream: TextIO, header: Header, first: int) -> str:
+    def _whole_rows(self, stream: Lines, header: Header, first: int) -> str:
         """A chunk that does not end inside quotes."""
-        text = read_lines(stream, self.path)
+        text = stream.chunk()
         opening = rf'(?<![^{re.escape(header.delimiter)}\n])"'
         quoted = re.compile(rf'{opening}(?:[^"]++|"")*+(?P<closed>")?')
         searched = 0
@@ -123,14 +127,14 @@ class Delimited(Source):
             rest = self._through_next_quote(stream, MAX_ROW_CHARACTERS - len(unclosed[0]))
             if rest is None:
                 problem = "a quote opens near here and never closes. Close it, or get the file again if it was cut"
-                raise InputError(describe_fault(self.path, first + text.count("\n", 0, searched), None, problem))
+                raise InputError(self._fault(first + text.count("\n", 0, searched), None, problem))
             text += rest
         return text
 
-    def _through_next_quote(self, stream: TextIO, room: int) -> str | None:
+    def _through_next_quote(self, stream: Lines, room: int) -> str | None:
         """Whole lines. None if the file ends first, or if they have more than `room` characters."""
         lines = []
-        while line := read_line(stream, self.path):
+        while line := stream.line():
             lines.append(line)
             room -= len(line)
             if room < 0:
@@ -139,8 +143,8 @@ class Delimited(Source):
                 return "".join(lines)
         return None
 
-    def _parse(self, text: str, header: Header, first: int) -> tuple[pa.Table, np.ndarray, int]:
-        """The cells, each row's number, and the next chunk's first. A row of empty cells is no row."""
+    def _parse(self, text: str, header: Header, first: int) -> tuple[pa.Table, np.ndarray]:
+        """Returns the cells, and the line on which each row begins. A row of empty cells is no row."""
         invalid: list[Any] = []
 
         def skip(row: Any) -> str:
@@ -151,24 +155,21 @@ class Delimited(Source):
         table = arrow_csv.read_csv(
             pa.BufferReader(content),
             arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(content) + 2),
-            arrow_csv.ParseOptions(delimiter=header.delimiter, newlines_in_values=True, invalid_row_handler=skip),
+            arrow_csv.ParseOptions(
+                delimiter=header.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=skip
+            ),
             arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
-        parsed, counted = np.ones((2, len(table) + len(invalid)), bool)
-        for row in invalid:
-            parsed[row.number - 1] = False
-            counted[row.number - 1] = bool(row.text.strip(f" \t\x1a{header.delimiter}"))
+        parsed, lines = _lines_of_rows(table, invalid, text)
+        for row in (row for row in invalid if row.text.strip(f" \t\x1a{header.delimiter}")):
+            problem = f"it has {row.actual_columns} cells, not {row.expected_columns}: {row.text!r:.80}"
+            self._reject(first + lines[row.number - 1], None, f"{problem}. Quote any cell that holds the delimiter")
         filled = np.zeros(len(table), bool)
         for column in table.columns:
             filled |= pc.binary_length(column).to_numpy() > 0
             if filled.all():
                 break
-        counted[parsed] = filled
-        numbers = first + np.cumsum(counted) - 1
-        for row in (row for row in invalid if counted[row.number - 1]):
-            problem = f"it has {row.actual_columns} cells, not {row.expected_columns}: {row.text!r:.80}"
-            self._reject(numbers[row.number - 1], None, f"{problem}. Quote any cell that holds the delimiter")
-        return table if filled.all() else table.filter(filled), numbers[parsed & counted], first + int(counted.sum())
+        return table if filled.all() else table.filter(filled), first + lines[parsed][filled]
 
     def _tidy(self, rows: np.ndarray, raw: dict[str, pa.Array]) -> Records:
         good, arrays = np.ones(len(rows), bool), {}
@@ -182,8 +183,19 @@ class Delimited(Source):
             row, name, example = self._marks["."]
             problem = f"{example!r:.40} has a point, but the file's decimal mark is a comma, so the point is ambiguous"
             remedy = "Save numbers with one decimal mark and no thousands separators"
-            raise InputError(describe_fault(self.path, row, name, f"{problem}. {remedy}"))
-        return Records(self.path, rows, arrays).filter(good)
+            raise InputError(self._fault(row, name, f"{problem}. {remedy}"))
+        return Records(self.path, rows, arrays, self.unit).filter(good)
+
+
+def _lines_of_rows(table: pa.Table, invalid: Sequence[Any], text: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns whether each of a chunk's rows is in the table, and how many lines come before it."""
+    parsed = np.ones(len(table) + len(invalid), bool)
+    heights = np.ones(len(parsed), np.int64)
+    for row in invalid:
+        parsed[row.number - 1], heights[row.number - 1] = False, 1 + row.text.count("\n")
+    if len(parsed) < text.count("\n") + (not text.endswith("\n")):  # Some cells have several lines.
+        heights[parsed] += sum(pc.count_substring(column, "\n").to_numpy() for column in table.columns)
+    return parsed, np.cumsum(heights) - heights
 
 
 def _split(line: str, delimiter: str) -> list[str]:

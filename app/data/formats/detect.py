@@ -7,13 +7,14 @@ from app.config.data import DataConfig
 from app.data.formats.delimited import Delimited
 from app.data.formats.json_lines import JsonLines
 from app.data.formats.source import Source
-from app.data.formats.streams import open_text
+from app.data.formats.streams import open_bytes, open_lines
 from app.data.formats.typed import ArrowFile, ArrowStream, Orc, Parquet
 from app.data.read_errors import reading
 from app.errors import InputError
 from app.filesystems import open_file
 from app.uris import last_part
 
+_HEAD_BYTES = 4096
 _TYPED = (
     (rb"PAR1[\0-\x1f]", (".parquet", ".pq"), Parquet),
     (rb"ARROW1\0", (), ArrowFile),
@@ -32,13 +33,27 @@ def open_source(path: str, data: DataConfig, expected: Sequence[str]) -> Source:
         return kinds[0](path, data)
     if magic.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is a zip archive or a workbook. Unpack it, or save it as CSV.")
-    with reading(path, "text"), open_text(path) as stream:
-        head = stream.read(4096).lstrip()
-    if "\0" in head:
-        raise InputError(
-            f"{path} is not Parquet, Arrow IPC or ORC, and has zero bytes, which text does not. "
-            "Convert it, or leave it out with a glob."
-        )
+    with reading(path, "text"):
+        head = _first_text(path, data.encoding)
     if re.match(r"\[\s*\{", head):
         raise InputError(f"{path} is one JSON array. Save it as JSON Lines, with an object on each line.")
     return JsonLines(path, data) if head.startswith("{") else Delimited(path, data, expected)
+
+
+def _first_text(path: str, encoding: str | None) -> str:
+    """Returns the text from the first letter on. Refuses a file that is not text."""
+    with open_bytes(path) as stream:
+        start = stream.read(_HEAD_BYTES)
+    try:
+        with open_lines(path, encoding) as lines:
+            head = lines.chunk(_HEAD_BYTES)
+    except InputError:
+        if b"\0" not in start:
+            raise
+        head = "\0"
+    if "\0" in head[:_HEAD_BYTES]:  # Not in `start`, since UTF-16 is full of zero bytes.
+        raise InputError(
+            f"{path} is not Parquet, Arrow IPC or ORC, and has zero bytes, which text does not. "
+            "Convert it, or leave it out with a glob. If it is text, set data.encoding."
+        )
+    return head.lstrip()

@@ -21,6 +21,8 @@ class Source(ABC):
     """One pass over one file. Its attributes are complete once that has ended."""
 
     kind: str
+    unit = "row"
+    """What the numbers of its records count."""
 
     def __init__(self, path: str, data: DataConfig) -> None:
         self.path, self._data = path, data
@@ -43,8 +45,11 @@ class Source(ABC):
         """The columns that were read as nulls, since no row has them."""
         return []
 
+    def _fault(self, row: int, column: str | None, problem: str) -> str:
+        return describe_fault(self.path, f"{self.unit} {row}", column, problem)
+
     def _reject(self, row: int, column: str | None, problem: str) -> None:
-        self.bad_rows, self.last_fault = self.bad_rows + 1, describe_fault(self.path, row, column, problem)
+        self.bad_rows, self.last_fault = self.bad_rows + 1, self._fault(row, column, problem)
         if self.bad_rows > self._data.max_bad_rows:
             raise too_many_bad_rows(self.last_fault, self.bad_rows, self._data.max_bad_rows)
 

@@ -1,17 +1,18 @@
 """A file's bytes and text, whatever its compression and encoding."""
 
 import io
+import logging
 import lzma
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TextIO
+from typing import Any
 
 import pyarrow as pa
 
 from app.errors import InputError
 from app.filesystems import open_file
 from app.sizes import format_size
-from app.text_encoding import FALLBACK, encoding_of
+from app.text_encoding import TextReader
 
 MAX_ROW_CHARACTERS = 2**24
 CHUNK_CHARACTERS = 2**22
@@ -30,20 +31,43 @@ def open_bytes(path: str) -> Iterator[io.BufferedReader]:
             yield buffered
 
 
+class Lines:
+    """A text file, read in whole lines. Both methods return "" at its end."""
+
+    def __init__(self, path: str, stream: io.BufferedReader, encoding: str | None) -> None:
+        self._path, self._reader = path, TextReader(stream, stream.peek(4)[:4], encoding)
+
+    def line(self) -> str:
+        return self.chunk(0)
+
+    def chunk(self, size: int | None = None) -> str:
+        """Returns `size` characters, by default `CHUNK_CHARACTERS`, and the rest of their last line."""
+        try:
+            text = self._reader.read(CHUNK_CHARACTERS if size is None else size, MAX_ROW_CHARACTERS)
+            is_cut = not text.endswith("\n") and self._reader.read(0, 1)
+        except UnicodeDecodeError as error:
+            raise InputError(
+                f"{self._path} is not text in {error.encoding}: it has the bytes "
+                f"{error.object[error.start : error.end][:8].hex(' ')}. Set data.encoding to the encoding that it was "
+                "saved in, such as shift_jis or windows-1251. If it is not text, leave it out with a glob."
+            ) from None
+        if is_cut:
+            limit = format_size(MAX_ROW_CHARACTERS)
+            raise InputError(f"{self._path} has a line of over {limit}. Put each row on its own line.")
+        return text
+
+    def warn_of_a_guess(self) -> None:
+        """Text in any one-byte encoding passes for Windows-1252, so only its reader can tell."""
+        if letters := self._reader.first_windows_1252:
+            logging.getLogger(__name__).warning(
+                "%s is not all UTF-8, and was read as Windows-1252, as in %r. If that looks wrong, set data.encoding.",
+                self._path,
+                letters[:40],
+            )
+
+
 @contextmanager
-def open_text(path: str) -> Iterator[TextIO]:
-    """Every kind of line end becomes a newline."""
-    with open_bytes(path) as stream:
-        encoding = encoding_of(stream.peek(4))
-        yield io.TextIOWrapper(stream, encoding, FALLBACK if encoding.startswith("utf-8") else "strict")
-
-
-def read_line(stream: TextIO, path: str) -> str:
-    if len(line := stream.readline(MAX_ROW_CHARACTERS + 1)) > MAX_ROW_CHARACTERS:
-        raise InputError(f"{path} has a line of over {format_size(MAX_ROW_CHARACTERS)}. Put each row on its own line.")
-    return line
-
-
-def read_lines(stream: TextIO, path: str, share: float = 1) -> str:
-    """A chunk of whole lines. It is empty at the end."""
-    return stream.read(int(share * CHUNK_CHARACTERS)) + read_line(stream, path)
+def open_lines(path: str, encoding: str | None, content: bytes | None = None) -> Iterator[Lines]:
+    """Opens the file, or `content`, which `path` then only names."""
+    with open_bytes(path) if content is None else io.BufferedReader(io.BytesIO(content)) as stream:
+        yield Lines(path, stream, encoding)

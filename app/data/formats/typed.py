@@ -12,6 +12,7 @@ from app.data.arrays import is_list, map_elements, plain
 from app.data.columns import Column, find_routes, follow, leaves
 from app.data.formats.source import Source
 from app.data.formats.streams import open_bytes
+from app.data.objects import is_vector
 from app.data.read_errors import reading
 from app.data.records import Records
 from app.filesystems import open_file
@@ -37,8 +38,9 @@ class TypedSource(Source):
     def names(self) -> list[str]:
         with reading(self.path, self.kind):
             found = list(leaves(self.schema()))
-        parents = {route[:-1] for route, _ in found}
-        return [".".join(route) for route, _ in found if route not in parents]
+        vectors = {route for route, kind in found if is_vector(kind)}
+        parents = {route[:-1] for route, _ in found} - vectors
+        return [".".join(route) for route, _ in found if route not in parents and route[:-1] not in vectors]
 
     def read(self, columns: Sequence[Column]) -> Iterator[Records]:
         with reading(self.path, self.kind):
