@@ -7,6 +7,7 @@ import faulthandler
 import json
 import logging
 import random
+import re
 import resource
 import sys
 import tempfile
@@ -56,7 +57,40 @@ PIECES = [
 ]
 
 
+VALUE = re.compile(rb'-?[\d.]+|null|"[^"]*"|\[[^][]*\]|\{[^{}]*\}')
+VALUES = [
+    *(
+        b"null",
+        b"true",
+        b"-1",
+        b"0",
+        b"2.5",
+        b"1e999",
+        b"NaN",
+        b"9" * 30,
+        b'""',
+        b'"\\ud800"',
+        b'"values"',
+        b'"[1, ...]"',
+    ),
+    *(
+        b"[]",
+        b"[[]]",
+        b"[null]",
+        b'[1, "a"]',
+        b"[{}]",
+        b"{}",
+        b'{"a": null}',
+        b'{"a": {}}',
+        b'{"type": 1, "values": 2}',
+    ),
+]
+
+
 def damaged(content, rng):
+    """Half of the time, a value is swapped for another, which gets past the syntax."""
+    if rng.random() < 0.5 and (found := VALUE.search(content, rng.randrange(len(content)))):
+        return content[: found.start()] + rng.choice(VALUES) + content[found.end() :]
     content = bytearray(content)
     for _ in range(rng.choice([1, 1, 2, 4])):
         at, size = rng.randrange(len(content) + 1), rng.choice([0, 1, 1, 3, 20])
@@ -72,8 +106,8 @@ def parsers(folder):
         (folder / "a").write_bytes(content)
         return folder / "a"
 
-    def read_file(content):
-        dataset = dataset_of(saved(content), DATA, TABLES)
+    def read_file(content, **data):
+        dataset = dataset_of(saved(content), DATA | data, TABLES)
         decoder = Decoder(dataset.config)
         for group in dataset.train:
             list(map(decoder.decode, GroupReader(decoder.columns).pieces(group)))
@@ -86,19 +120,21 @@ def parsers(folder):
     def decode(table):
         list(map(decoder.decode, records_in(table, decoder.columns)))
 
-    def read_cell(content):
-        for cell in (content, content.decode("latin-1")):
-            for name in ("v", "id", "tags"):
-                decode(pa.table(dict.fromkeys(ROWS[0], pa.nulls(1)) | {name: [cell]}))
+    def cell_of(name, encoding="latin-1"):
+        others = dict.fromkeys(ROWS[0], pa.nulls(1))
+        return lambda content: decode(pa.table(others | {name: [content.decode(encoding) if encoding else content]}))
 
     yield "CSV", TEXT.encode(), read_file
-    yield "UTF-16", TEXT.replace(",", ";").encode("utf-16"), read_file
+    yield "UTF-16", TEXT.encode("utf-16"), read_file
     yield "JSON Lines", lines, read_file
     yield "init on CSV", TEXT.encode(), lambda content: propose_config(str(saved(content)), ["y"], [], [], None)
     yield "init on JSON", lines, lambda content: propose_config(str(saved(content)), ["y"], [], [], None)
     yield "config", CONFIG.encode(), lambda content: load_config(saved(content))
-    yield "list in a cell", b"['1', \"\\u0032\"]", read_cell
-    yield "object in a cell", json.dumps(ROWS[1]["v"]).encode(), read_cell
+    yield "CSV with bad rows", TEXT.encode(), lambda content: read_file(content, max_bad_rows=1)
+    yield "list in a cell", b"['1', \"\\u0032\", 3.0]", cell_of("id")
+    yield "list in bytes", b"['1', \"\\u0032\", 3.0]", cell_of("id", None)
+    yield "vector in a cell", json.dumps(ROWS[1]["v"]).encode(), cell_of("v")
+    yield "map in a cell", b"[('a', 0.5), ('b', 2)]", cell_of("tags")
     yield "CSV request", TEXT.encode(), lambda body: decode(requests.read(body, CSV))
     split = {"columns": list(ROWS[0]), "data": [list(ROWS[0].values())]}
     for layout, content in {"dataframe_records": ROWS, "dataframe_split": split, "inputs": ROWS[0]}.items():
@@ -112,6 +148,7 @@ def main(seed, cases):
         every = list(parsers(Path(folder)))
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY_BYTES,) * 2)
         for name, whole, parse in every:
+            parse(whole)
             for case in range(cases):
                 content = damaged(whole, random.Random(f"{seed} {name} {case}"))
                 faulthandler.dump_traceback_later(CASE_SECONDS, exit=True)
