@@ -13,7 +13,7 @@ from app.config.fields import Limits, Location, Size
 from app.config.schema import Config
 from app.errors import InputError
 from app.sizes import parse_size
-from app.uris import is_uri, without_credentials
+from app.uris import is_uri, without_secrets
 
 _NOUNS = {
     bool: "true or false",
@@ -55,14 +55,14 @@ def to_tree(config: Config) -> dict[str, Any]:
 
 
 def public_tree(config: Config) -> dict[str, Any]:
-    """The same, with no credentials in its URIs."""
+    """The same, with no credentials in its URIs. They keep what says where a store is."""
 
     def cleaned(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: cleaned(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(cleaned, value))
-        return without_credentials(value) if isinstance(value, str) and is_uri(value) else value
+        return without_secrets(value) if isinstance(value, str) and is_uri(value) else value
 
     return cleaned(to_tree(config))
 
