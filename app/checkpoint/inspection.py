@@ -1,40 +1,86 @@
 """`embank inspect`: what a run's folder holds, and whether it is whole."""
 
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from app.checkpoint.archive import Archive
 from app.checkpoint.folder import Folder
 from app.checkpoint.manifest import DamageError, Manifest, RowFile, WholeFile
+from app.checkpoint.pinning import MOST_TRIES, PinnedFolder, linked, outrun
 from app.checkpoint.rowfile import read_rows
 from app.embedding.optimizers import moments
-from app.errors import InputError
+from app.errors import InputError, StorageError
 from app.sizes import format_size
 from app.storage.layout import RowLayout
 from app.text_tables import make_table
 
+Faults = dict[str, DamageError | None]
+"""What is wrong with each file that has been checked, by its name."""
 
-def inspect_run(location: str, verify: bool) -> dict[str, Any]:
-    """Checks that every file is there and has its size. `verify` reads every checksum too."""
-    archive = Archive(Folder(location))
+
+def inspect_run(location: str, verify: bool, scratch: Path | None = None) -> dict[str, Any]:
+    """Checks that every file is there and has its size. `verify` reads every checksum too.
+
+    A checkpoint that a live run retires before it is checked is left out. If none is left, the newer ones are checked.
+    """
+    archive, faults = Archive(Folder(location)), Faults()
+    for _ in range(MOST_TRIES):
+        found, damage = _read_manifests(archive)
+        files = {file.name: file for manifest in reversed(found.values()) for file in manifest.files}
+        pinned = linked(location, list(files), scratch or Path(tempfile.gettempdir())) if verify else nullcontext()
+        with pinned as pins:
+            pinned_archive = Archive(PinnedFolder(location, pins))
+            faults |= {name: _fault(pinned_archive, files[name], found, verify) for name in files if name not in faults}
+        live = archive.manifest_names()
+        manifests = [x for name, x in found.items() if name in live or not any(faults[file.name] for file in x.files)]
+        if manifests or damage:
+            return _report(archive, manifests, damage, faults, verify)
+    raise outrun(location)
+
+
+def _read_manifests(archive: Archive) -> tuple[dict[str, Manifest], list[DamageError]]:
     if not (names := archive.manifest_names()):
-        raise InputError(f"{location} holds no checkpoint. Give the run.dir of a run that has saved one.")
-    manifests, damage = [], []
+        raise InputError(
+            f"{archive.folder.location} holds no checkpoint and no export. Give the run.dir of a run that has saved "
+            "one, or an export's folder."
+        )
+    manifests, damage = {}, []
     for name in names:
         try:
-            manifests.append(archive.manifest(name))
+            manifests[name] = archive.manifest(name)
         except DamageError as error:
             damage.append(error)
+        except (FileNotFoundError, StorageError):
+            if name in archive.manifest_names():
+                raise
+    return manifests, damage
+
+
+def _fault(archive: Archive, file: RowFile | WholeFile, found: dict[str, Manifest], verify: bool) -> DamageError | None:
+    try:
+        _check_size(archive.folder, file)
+        if verify:
+            _check_content(archive, file)
+    except DamageError as error:
+        return error
+    except StorageError:  # As a store or NFS answers for a file that is deleted while it is read.
+        if any(file in found[name].files for name in archive.manifest_names() if name in found):
+            raise
+        return DamageError(file.name, "it is missing")
+    return None
+
+
+def _report(
+    archive: Archive, manifests: list[Manifest], damage: list[DamageError], faults: Faults, verify: bool
+) -> dict[str, Any]:
     files = {file.name: file for manifest in manifests for file in manifest.files}
-    for file in files.values():
-        try:
-            _check_size(archive.folder, file)
-            if verify:
-                _check_content(archive, file)
-        except DamageError as error:
-            damage.append(error)
+    damage = [*damage, *filter(None, map(faults.get, files))]
     return {
         "checkpoints": [_describe(archive, manifest) for manifest in manifests],
         "tables": _tables(manifests[-1]) if manifests else {},
@@ -81,14 +127,19 @@ def _tables(manifest: Manifest) -> dict[str, dict[str, int]]:
     return tables
 
 
+def sizes_table(tables: dict[str, dict[str, int]]) -> Table:
+    shown = make_table(["table"], ["dim", "rows", "size"])
+    for name, item in tables.items():
+        shown.add_row(Text(name), str(item["dim"]), f"{item['rows']:,}", format_size(item["bytes"]))
+    return shown
+
+
 def print_report(report: dict[str, Any]) -> None:
     console = Console(highlight=False)
     checkpoints = make_table(["saved"], ["step", "samples", "size", "new in it"])
     for item in report["checkpoints"]:
         sizes = format_size(item["bytes"]), format_size(item["new_bytes"])
         checkpoints.add_row(item["time"], f"{item['step']:,}", f"{item['samples']:,}", *sizes)
-    tables = make_table(["table"], ["dim", "rows", "size"])
-    for name, item in report["tables"].items():
-        tables.add_row(Text(name), str(item["dim"]), f"{item['rows']:,}", format_size(item["bytes"]))
+    tables = sizes_table(report["tables"])
     verdict = " Every checksum matches." if report["verified"] else ""
     console.print(checkpoints, "", tables, "", f"{format_size(report['bytes'])} in all.{verdict}", sep="\n")

@@ -1,0 +1,97 @@
+"""Keeps a checkpoint's files readable while the run that wrote it goes on training, and retires it."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from urllib.parse import quote
+
+from app.checkpoint.archive import Archive
+from app.checkpoint.folder import Folder
+from app.checkpoint.manifest import DamageError, Manifest, needing
+from app.errors import StorageError
+from app.storage.disk import disk_errors
+from app.storage.scratch import scratch_folder
+from app.uris import is_uri
+
+MOST_TRIES = 10
+
+
+class RetiredError(StorageError):
+    """The run has deleted the checkpoint that was being read, and has a newer one."""
+
+
+def outrun(location: str) -> StorageError:
+    return StorageError(
+        f"The run in {location} has retired {MOST_TRIES} checkpoints in a row while they were read. "
+        "Raise its checkpoint.keep, or try again when it has ended."
+    )
+
+
+class PinnedFolder(Folder):
+    """A run's folder. A file of which the folder `pins` has a link or a copy is read from there."""
+
+    def __init__(self, location: str, pins: Path | None) -> None:
+        super().__init__(location)
+        self._pins = pins
+
+    def size(self, name: str) -> int | None:
+        return os.path.getsize(pin) if (pin := self._pin(name)) else super().size(name)
+
+    def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
+        if pin := self._pin(name):
+            return Folder(str(pin.parent)).read(pin.name, start, size)
+        return super().read(name, start, size)
+
+    def _pin(self, name: str) -> Path | None:
+        pin = self._pins and _pin_of(self._pins, name)
+        return pin if pin and os.path.exists(pin) else None
+
+
+def _pin_of(pins: Path, name: str) -> Path:
+    # A name that is never listed as data, wherever the scratch folder is.
+    return pins / f"_pin-{quote(name, safe='')}"
+
+
+@contextmanager
+def linked(location: str, names: Sequence[str], scratch: Path) -> Iterator[Path | None]:
+    """Yields a folder of hard links to a run's files, or None where there can be none, as in an object store.
+
+    A link must be on its file's file system. If `scratch` is not, the folder is in the run's own.
+    """
+    for parent in [] if is_uri(location) else [scratch, Path(location)]:
+        with ExitStack() as stack:
+            try:
+                pins = stack.enter_context(scratch_folder(parent))
+                for name in names:
+                    with suppress(FileNotFoundError):  # Whoever reads it finds out why it is missing.
+                        os.link(Path(location, name), _pin_of(pins, name))
+            except (OSError, StorageError):
+                continue
+            yield pins
+            return
+    yield None
+
+
+def copy_files(location: str, manifest: Manifest, names: Sequence[str], pins: Path) -> None:
+    """Makes `pins` hold copies of these files. Those that it has from an earlier checkpoint are not read again."""
+    archive, wanted = Archive(Folder(location)), {_pin_of(pins, name): name for name in names}
+    with archive.explaining_damage(), disk_errors(pins, "write to"):
+        for unneeded in set(pins.glob("_pin-*")) - set(wanted):
+            unneeded.unlink()
+        for pin, name in wanted.items():
+            if not pin.exists():
+                with noticing_retirement(archive, manifest), needing(name):
+                    content = archive.folder.read(name)
+                pin.write_bytes(content)
+
+
+@contextmanager
+def noticing_retirement(archive: Archive, manifest: Manifest) -> Iterator[None]:
+    """Turns a failure to read into RetiredError if the manifest is gone. A run deletes that before its files."""
+    try:
+        yield
+    except (DamageError, StorageError):
+        if manifest.name in archive.manifest_names():
+            raise
+        raise RetiredError(f"The run has retired its checkpoint of step {manifest.step}.") from None
