@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from app.commands.training import AsJson
+from app.commands.training import AsJson, Model, Scratch
 from app.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,9 +21,7 @@ if TYPE_CHECKING:
 
 _LARGE_JOB_ROWS = 1_000_000
 DataType = enum.StrEnum("DataType", ["float32", "float16", "int8"])
-Model = Annotated[str, typer.Argument(metavar="RUN_OR_EXPORT", help="A run.dir or an export, local or a URI.")]
 Out = Annotated[str, typer.Argument(help="A new folder.")]
-Scratch = Annotated[Path | None, typer.Option(help="A local folder for temporary files. Default: TMPDIR or /var/tmp.")]
 Workers = Annotated[
     int | None,
     typer.Option(
@@ -97,15 +95,18 @@ def evaluate(
     """Show the metrics of a run's last checkpoint, or of an export."""
     from app.metrics.report import in_words
     from app.serving import evaluation
+    from app.serving.coverage import Coverage
 
-    metrics = evaluation.evaluate(_model(run), data and _location(data), _scratch(scratch), _runner(workers))
+    coverage = Coverage()
+    metrics = evaluation.evaluate(_model(run), data and _location(data), _scratch(scratch), _runner(workers), coverage)
+    metrics["ids_with_row"] = coverage.shares
     print(json.dumps(metrics, indent=2) if as_json else f"Step {metrics['step']:,}: " + "\n".join(in_words(metrics)))
 
 
 def predict(
     run: Model,
     data: Annotated[str, typer.Argument(help="A file, folder or glob. It needs no label.")],
-    out: Annotated[str, typer.Argument(help="The Parquet file to write.")],
+    out: Annotated[str, typer.Argument(help="The file to write: Parquet, or .csv, .tsv or .jsonl.")],
     more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="COLUMN")] = None,
     keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN ...", help="Columns to copy to the output.")] = None,
     workers: Workers = None,
@@ -144,10 +145,11 @@ def export(
             raise InputError("A delta cannot score alone, so it cannot be logged. Remove --since, or do not log it.")
         logged = _logged_run(model.location, model.manifest, tracking_uri)
     precision: Any = dtype.value
-    exporting.export(model, _output(out), _scratch(scratch), precision, since, list(map(_location, data or [])))
+    locations = list(map(_location, data or []))
+    written = exporting.export(model, _output(out), _scratch(scratch), precision, since, locations)
     if logged:
         with fetched(_location(out), _scratch(scratch)) as folder:
-            log.info("Logged to MLflow as %s", logged.log_model(folder, model.description.step, register))
+            log.info("Logged to MLflow as %s", logged.log_model(folder, written.step, register))
 
 
 def apply(
@@ -186,7 +188,11 @@ def export_torchrec(
     scratch: Scratch = None,
 ) -> None:
     """Write the tables as an EmbeddingBagCollection's state dict."""
+    from app.serving.output_places import check_folder_output
     from app.serving.torchrec_tables import export_tables
 
-    export_tables(_model(run), _output(out), prefix and prefix.removesuffix(".") + ".", _scratch(scratch))
+    model, location, spare = _model(run), _output(out), _scratch(scratch)
+    check_folder_output(location, model)
+    prefix = prefix and prefix.removesuffix(".") + "."
+    model.while_pinned(lambda pinned: export_tables(pinned, location, prefix, spare), spare)
     log.info("Wrote %s.", out)

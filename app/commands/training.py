@@ -9,10 +9,12 @@ from typing import Annotated
 
 import typer
 
-from app.errors import EmbankError
+from app.errors import EmbankError, InputError
 
 ConfigFile = Annotated[Path, typer.Argument(help="A YAML config.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Model = Annotated[str, typer.Argument(metavar="RUN_OR_EXPORT", help="A run.dir or an export, local or a URI.")]
+Scratch = Annotated[Path | None, typer.Option(help="A local folder for temporary files. Default: TMPDIR or /var/tmp.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Dotted keys with YAML values, such as cluster.workers=2."),
@@ -54,8 +56,19 @@ def init(
     if output is None:
         print(text, end="")
     else:
+        _refuse_inside_data(output, text)
         save_config(text, output)
         logging.getLogger(__name__).info("Wrote %s. Next: embank train %s", output, shlex.quote(str(output)))
+
+
+def _refuse_inside_data(output: Path, config_text: str) -> None:
+    from app.config import build_config
+    from app.config.yaml_text import parse_yaml
+    from app.serving.output_places import reader_of
+
+    data = build_config(parse_yaml(config_text, "The proposed config")).data
+    if reader := reader_of(str(output), {"data.train": data.train, "data.eval": data.eval}):
+        raise InputError(f"{output} would become a part of the data: {reader} would read it. Give another --output.")
 
 
 def plan(
@@ -79,19 +92,27 @@ def plan(
 
 
 def inspect(
-    run: Annotated[str, typer.Argument(help="A run's folder (run.dir), local or a URI.")],
+    run: Model,
     verify: Annotated[bool, typer.Option("--verify", help="Read every checksum.")] = False,
     as_json: AsJson = False,
+    scratch: Scratch = None,
 ) -> None:
-    """Show a run's checkpoints, tables, rows and sizes."""
+    """Show a run's checkpoints, tables, rows and sizes, or an export's."""
     from app.checkpoint.inspection import inspect_run, print_report
     from app.config.convert import to_location
+    from app.serving.inspection import inspect_export, print_export
+    from app.serving.staging import default_scratch
+    from app.serving.trained import find_export
 
-    report = inspect_run(to_location(run), verify)
+    location, scratch = to_location(run), (scratch or default_scratch()).absolute()
+    if export := find_export(location):
+        report, show = inspect_export(location, export, verify, scratch), print_export
+    else:
+        report, show = inspect_run(location, verify, scratch), print_report
     if as_json:
         print(json.dumps(report, indent=2))
     else:
-        print_report(report)
+        show(report)
     if report["problems"]:
         raise EmbankError("\n".join(report["problems"]))
 

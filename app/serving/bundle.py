@@ -3,8 +3,10 @@
 import hashlib
 import importlib
 import re
+import shutil
 import sys
 import sysconfig
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from app.models.build import build_model
 from app.serving.description import CODE
 from app.serving.scorer import score_columns
 from app.serving.signature import input_columns
+from app.serving.user_code import ENTRY, RUNTIME_PREFIX
 from app.tracking.mlflow_model import write_mlmodel
 
 _PACKAGE = Path(__file__).parents[1]
@@ -39,14 +42,24 @@ def write_user_code(folder: Path, config: Config) -> None:
             _write(folder / CODE / path.relative_to(root), path.read_bytes())
 
 
-def write_runtime(folder: Path, config: Config) -> None:
+def renew_runtime(folder: Path, config: Config) -> None:
+    """Replaces the scoring code of a copied export with today's. Requirements that the user has added stay."""
+    for package in folder.glob(f"{CODE}/{RUNTIME_PREFIX}*"):
+        shutil.rmtree(package)
+    listed = folder / "requirements.txt"
+    lines = listed.read_text(errors="replace").splitlines() if listed.exists() else []
+    write_runtime(folder, config, [line for line in lines if line and re.split(r"[^\w.-]", line)[0] not in _NEEDS])
+
+
+def write_runtime(folder: Path, config: Config, other_requirements: Sequence[str] = ()) -> None:
     sources = _sources(".serving.pyfunc")
-    package = "embank_runtime_" + hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:8]
+    package = RUNTIME_PREFIX + hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:8]
     for name, text in sources.items():
         _write(folder / CODE / package / name, _IMPORT.sub(rf"\1{package}\2", text).encode())
-    _write(folder / CODE / "embank_scorer.py", _ENTRY.format(package).encode())
+    _write(folder / CODE / f"{ENTRY}.py", _ENTRY.format(package).encode())
     outputs = [name for name, _ in score_columns(config.data.labels)]
     requirements = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in _NEEDS]
+    requirements += other_requirements
     write_mlmodel(folder, f"{package}.serving.pyfunc", CODE, input_columns(config), outputs, requirements)
 
 

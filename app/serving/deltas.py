@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from app.errors import InputError
-from app.serving.description import DESCRIPTION, Description, Precision, Table, files_of, overlapping
-from app.serving.table_files import Rows, read_file, write_file
+from app.serving.bundle import renew_runtime
+from app.serving.description import DESCRIPTION, MODEL, VERSION, Description, Precision, Table, files_of, overlapping
+from app.serving.table_files import Rows, read_file, with_checksums, write_file
+from app.serving.whole_files import check_code, code_checksums, read_whole
 
 
 def check_follows(base: Description, delta: Description, base_shown: str, shown: str) -> None:
@@ -26,14 +28,23 @@ def check_follows(base: Description, delta: Description, base_shown: str, shown:
 
 
 def apply_deltas(exports: list[tuple[Path, Description]], folder: Path) -> Description:
-    """The first is whole, and each of the others follows the one before it. All but the tables is the last one's."""
+    """Writes the merged export in today's format, with the last one's dense model and user's code.
+
+    The first of `exports` is whole, and each of the others follows the one before it.
+    """
     newest, last = exports[-1]
+    read_whole(newest / MODEL, last.dense_sha256)
+    check_code(newest, last)
 
     def not_copied(parent: str, names: list[str]) -> list[str]:
-        return ["tables", DESCRIPTION] if Path(parent) == newest else ["__pycache__"]
+        if Path(parent) != newest:
+            return ["__pycache__"]
+        return ["tables", DESCRIPTION, *(name for name in names if folder.is_relative_to(newest / name))]
 
     shutil.copytree(newest, folder, ignore=not_copied)
-    merged = replace(last, base=None, tables=[_merge(exports, table, folder) for table in last.tables])
+    renew_runtime(folder, last.config)
+    tables = [_merge(exports, table, folder) for table in last.tables]
+    merged = replace(last, version=VERSION, base=None, tables=tables, code_sha256=code_checksums(folder))
     (folder / DESCRIPTION).write_bytes(merged.encode())
     return merged
 
@@ -51,7 +62,7 @@ def _merge(exports: list[tuple[Path, Description]], table: Table, folder: Path) 
         write_file(folder / merged.path(part), _newest_rows(versions, merged, part, dtype), merged, dtype)
         for part in range(2**merged.bits)
     ]
-    return replace(merged, file_bytes=sizes)
+    return with_checksums(folder, replace(merged, file_bytes=sizes), dtype)
 
 
 def _newest_rows(versions: list[tuple[Path, Table]], merged: Table, part: int, dtype: Precision) -> Rows:

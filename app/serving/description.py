@@ -5,17 +5,17 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from app.config import Config, build_config
-from app.config.fitted import Fitted
+from app.config.fitted import CELL_RULE, Fitted
 from app.errors import InputError
 from app.hashing import PARTITIONS, U64, mix
 from app.jit import kernel
 
-VERSION = 1
+VERSION = 2
 DESCRIPTION, MODEL, CODE = "export.json", "model.safetensors", "code"
 Precision = Literal["float32", "float16", "int8"]
 PARTITION_BITS = PARTITIONS.bit_length() - 1
@@ -36,6 +36,14 @@ class Table:
     expired_through: int
     """Rows of this step or an earlier one are gone."""
     file_bytes: list[int] = dataclasses.field(default_factory=list)
+    footer_crc32: list[int] = dataclasses.field(default_factory=list)
+    index_crc32: list[int] = dataclasses.field(default_factory=list)
+    """For each file, the checksums of its footer, and of the rest of it that is not vectors."""
+
+    @property
+    def has_checksums(self) -> bool:
+        """False in version 1."""
+        return bool(self.footer_crc32)
 
     @property
     def bits(self) -> int:
@@ -63,6 +71,9 @@ class Description:
     fitted: Fitted
     dense_sha256: str
     tables: list[Table]
+    code_sha256: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By path in the export. Version 1 has none."""
+    version: int = VERSION
 
     @property
     def config(self) -> Config:
@@ -70,20 +81,53 @@ class Description:
         return dataclasses.replace(build_config(tree), fitted=self.fitted)
 
     def encode(self) -> bytes:
-        return (json.dumps({"version": VERSION, **dataclasses.asdict(self)}, indent=1) + "\n").encode()
+        fields = {"version": self.version} | dataclasses.asdict(self)
+        return (json.dumps(fields | {"sha256": _digest(fields)}, indent=1) + "\n").encode()
 
     @staticmethod
     def decode(content: bytes, shown: str) -> "Description":
         try:
             fields = json.loads(content)
-            if (version := fields.pop("version")) > VERSION:
-                raise InputError(
-                    f"{shown} has export format version {version}, and this Embank reads up to {VERSION}. Upgrade it."
-                )
-            tables = [Table(**table) for table in fields["tables"]]
-            return Description(**fields | {"fitted": Fitted.from_stored(fields["fitted"]), "tables": tables})
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise damaged(shown) from None
+            _refuse_newer(shown, "export format version", fields["version"], VERSION)
+            if fields["version"] != 1 and fields.pop("sha256") != _digest(fields):
+                raise damaged(shown)
+            fitted, tables = Fitted.from_stored(fields["fitted"]), [Table(**table) for table in fields["tables"]]
+            _refuse_newer(shown, "cell rule", fitted.cell_rule, CELL_RULE)
+            description = Description(**fields | {"fitted": fitted, "tables": tables})
+            if description.version != 1 or description._is_consistent():
+                return description
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            pass
+        raise damaged(shown)
+
+    def _is_consistent(self) -> bool:
+        """Whether the fields agree with each other, which is all that can be checked in version 1."""
+        try:
+            config = self.config
+        except InputError:
+            return False
+        fitted, widths = self.fitted, dict.fromkeys(config.data.dense, 1) | self.fitted.widths
+        standardised = [name for name in config.data.dense if "standardise" in config.data.transforms_of(name)]
+        quantiles = [name for name, table in config.tables.items() if isinstance(table.buckets, int)]
+        counts = [self.step, *widths.values(), *([] if self.base is None else [self.base["step"]])]
+        counts += [count for x in self.tables for count in (x.dim, x.rows, x.expired_through, *x.file_bytes)]
+        return (
+            self.dtype in get_args(Precision)
+            and all(type(count) is int for count in counts)
+            and [(x.name, x.dim) for x in self.tables] == [(name, x.dim) for name, x in config.tables.items()]
+            and all(len(table.file_bytes) == 2**table.stored_bits for table in self.tables)
+            and all(len(fitted.moments[x][key]) == widths[x] for x in standardised for key in ("mean", "deviation"))
+            and all(name in fitted.boundaries for name in quantiles)
+        )
+
+
+def _digest(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
+
+
+def _refuse_newer(shown: str, what: str, stored: int, known: int) -> None:
+    if stored > known:
+        raise InputError(f"{shown} has {what} {stored}, and this Embank reads up to {known}. Upgrade it.")
 
 
 def damaged(shown: object) -> InputError:

@@ -1,5 +1,6 @@
 """`embank eval`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,30 @@ from app.data.groups import RowGroup
 from app.data.selection import BadRows
 from app.errors import InputError
 from app.metrics.report import Metrics
+from app.serving.coverage import Coverage
 from app.serving.scorer import require_whole
 from app.serving.scoring import Runner, Task, reported
+from app.serving.stored_data import StoredData
 from app.serving.trained import Trained
 from app.storage.scratch import scratch_folder
 
 
-def evaluate(model: Trained, data: str | None, scratch: Path, runner: Runner) -> dict[str, Any]:
+def evaluate(
+    model: Trained, data: str | None, scratch: Path, runner: Runner, coverage: Coverage | None = None
+) -> dict[str, Any]:
+    """Return the metrics on `data`, or on the run's own, and count its ids in `coverage`."""
     require_whole(model.description, model.location)
+
+    def work(model: Trained) -> dict[str, Any]:
+        metrics = _evaluate(model, data, scratch, runner, counted := Coverage())
+        if coverage is not None:
+            coverage.add(counted)
+        return metrics
+
+    return model.while_pinned(work, scratch)
+
+
+def _evaluate(model: Trained, data: str | None, scratch: Path, runner: Runner, coverage: Coverage) -> dict[str, Any]:
     trained_with = model.manifest.config.get("data", {}) if model.manifest else {}
     config = model.description.config
     config = replace(config, data=replace(config.data, max_bad_rows=trained_with.get("max_bad_rows", 0)))
@@ -28,18 +45,18 @@ def evaluate(model: Trained, data: str | None, scratch: Path, runner: Runner) ->
         if data:
             groups = _open(config, "DATA", [data], folder)
         elif trained_with.get("eval"):
-            groups = _open(config, "data.eval", trained_with["eval"], folder)
+            groups = _open(config, "data.eval", StoredData(model).find("data.eval"), folder)
         else:
             groups = _held_out(model, config) if trained_with.get("holdout") else []
         if not groups:
             raise InputError(f"{model.location} names no data to evaluate on. Give DATA.")
         metrics = Metrics(config.data, Channel(World(), "metrics"), folder)
-        for result in reported(runner(Task(model, scratch, "eval"), groups), groups):
+        for result in reported(runner(Task(model, scratch, "eval"), groups), groups, coverage):
             metrics.add(**result)
         return metrics.compute() | {"step": model.description.step}
 
 
-def _open(config: Config, key: str, locations: list[str], copies: Path) -> list[RowGroup]:
+def _open(config: Config, key: str, locations: Sequence[str], copies: Path) -> list[RowGroup]:
     bad = BadRows(config.data.max_bad_rows)
     groups, _ = open_to_score(config, key, locations, "eval", str(copies), bad)
     bad.report()
@@ -49,7 +66,8 @@ def _open(config: Config, key: str, locations: list[str], copies: Path) -> list[
 def _held_out(model: Trained, config: Config) -> list[RowGroup]:
     assert model.manifest is not None
     stored = model.manifest.config
-    data = replace(config.data, **{key: stored["data"][key] for key in ("train", "holdout", "row_group_rows")})
+    split = {key: stored["data"][key] for key in ("holdout", "row_group_rows")}
+    data = replace(config.data, train=StoredData(model).find("data.train"), **split)
     run = replace(config.run, dir=Location(model.location), seed=stored["run"]["seed"])
     config = replace(config, data=data, run=run)
     return open_dataset(config, find_training_files(data, model.manifest.data, model.location).paths).eval

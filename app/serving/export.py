@@ -11,9 +11,11 @@ import safetensors.torch
 from app.checkpoint.archive import Archive
 from app.checkpoint.dense_file import split_dense
 from app.checkpoint.manifest import Manifest
+from app.checkpoint.pinning import noticing_retirement
 from app.checkpoint.resumable import completed
 from app.checkpoint.rowfile import read_rows
 from app.errors import InputError
+from app.serving.checked_file import row_bytes
 from app.serving.description import (
     DESCRIPTION,
     MODEL,
@@ -25,7 +27,8 @@ from app.serving.description import (
     overlapping,
 )
 from app.serving.names import IdNames
-from app.serving.table_files import Rows, encode, row_bytes, write_file
+from app.serving.table_files import Rows, encode, with_checksums, write_file
+from app.serving.whole_files import code_checksums
 from app.storage.layout import UNTRAINED
 from app.storage.precision import widen
 
@@ -79,14 +82,15 @@ class Exporter:
     names: IdNames | None = None
 
     def write(self, folder: Path) -> Description:
-        """All but the code."""
+        """Writes all but the code. Any code must be in the folder already, for its checksums."""
         folder.mkdir(exist_ok=True)
-        with self.archive.explaining_damage():
+        with self.archive.explaining_damage(), noticing_retirement(self.archive, self.manifest):
             weights, _ = split_dense(self.archive.read_whole(self.manifest.dense))
             dense = safetensors.torch.save(weights)
             (folder / MODEL).write_bytes(dense)
             tables = [self._write_table(folder, *table) for table in enumerate(self.description.tables)]
-        description = replace(self.description, dense_sha256=hashlib.sha256(dense).hexdigest(), tables=tables)
+        dense_sha256, code = hashlib.sha256(dense).hexdigest(), code_checksums(folder)
+        description = replace(self.description, dense_sha256=dense_sha256, tables=tables, code_sha256=code)
         (folder / DESCRIPTION).write_bytes(description.encode())
         return description
 
@@ -98,7 +102,7 @@ class Exporter:
             if names:
                 rows = replace(rows, names=names.of(number, part, rows.ids))
             sizes.append(write_file(folder / table.path(part), rows, table, self.description.dtype))
-        return replace(table, named=names is not None, file_bytes=sizes)
+        return with_checksums(folder, replace(table, named=names is not None, file_bytes=sizes), self.description.dtype)
 
     def _rows(self, number: int, table: Table, part: int) -> Rows:
         base, dtype = self.description.base, self.description.dtype

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from app.checkpoint.archive import Archive
-from app.checkpoint.folder import Folder
 from app.errors import InputError
 from app.serving.bundle import write_runtime, write_user_code
 from app.serving.deltas import apply_deltas, check_follows
 from app.serving.description import Description, Precision
 from app.serving.export import Exporter, describe
 from app.serving.names import IdNames
+from app.serving.output_places import check_folder_output
 from app.serving.scorer import require_whole
-from app.serving.staging import fetched, refuse_if_taken, staged
+from app.serving.staging import refuse_if_taken, staged
 from app.serving.trained import Trained
 from app.sizes import format_size
 from app.storage.scratch import scratch_folder
@@ -30,20 +29,27 @@ def export(
     dtype: Precision = "float32",
     since: int | None = None,
     data: Sequence[str] = (),
-) -> None:
-    """With `data`, ids that are strings there are written as strings."""
+) -> Description:
+    """Writes a run's export, and returns what it holds. With `data`, ids that are strings there stay strings."""
     if model.manifest is None:
         raise InputError(f"{model.location} is an export already. Give the run.dir that it was made from.")
     refuse_if_taken(out)
-    description = describe(model.manifest, dtype, since)
+    check_folder_output(out, model, {"--data": data})
     model.find_user_model()
-    with staged(out, scratch) as folder, scratch_folder(scratch) as spare:
-        config = description.config
-        write_user_code(folder, config)
-        names = IdNames(config, description.tables, data, spare) if data else None
-        description = Exporter(Archive(Folder(model.location)), model.manifest, description, names).write(folder)
-        write_runtime(folder, config)
+
+    def write(model: Trained) -> Description:
+        assert model.manifest is not None
+        description = describe(model.manifest, dtype, since)
+        with staged(out, scratch) as folder, scratch_folder(scratch) as spare:
+            config = description.config
+            write_user_code(folder, config)
+            write_runtime(folder, config)
+            names = IdNames(config, description.tables, data, spare) if data else None
+            return Exporter(model.archive, model.manifest, description, names).write(folder)
+
+    description = model.while_pinned(write, scratch, since)
     _report(description, out)
+    return description
 
 
 def apply(locations: Sequence[str], out: str, scratch: Path) -> None:
@@ -52,12 +58,13 @@ def apply(locations: Sequence[str], out: str, scratch: Path) -> None:
     for given in exports:
         if given.manifest:
             raise InputError(f"{given.location} is a run. Give an export, then its deltas.")
+        check_folder_output(out, given)
     require_whole(exports[0].description, locations[0])
     for base, delta in itertools.pairwise(exports):
         check_follows(base.description, delta.description, base.location, delta.location)
     refuse_if_taken(out)
     with ExitStack() as stack:
-        local = [(stack.enter_context(fetched(export.location, scratch)), export.description) for export in exports]
+        local = [stack.enter_context(export.as_export(scratch)) for export in exports]
         description = apply_deltas(local, stack.enter_context(staged(out, scratch)))
     _report(description, out)
 

@@ -1,9 +1,10 @@
-"""Reads rows from an export's files by id. Only the ids are kept in memory, at 8 bytes a row."""
+"""Reads rows from an export's files by id. Only the ids and checksums are kept in memory, at 12 bytes a row."""
 
 import functools
 import itertools
 import mmap
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,12 +13,23 @@ import numpy as np
 from numba import types
 
 from app.copying import address_of
+from app.hashing import xxh64
 from app.jit import kernel
+from app.serving.checked_file import (
+    id_column,
+    open_checked,
+    read_columns,
+    row_bytes,
+    row_checksums,
+    vector_bytes,
+    vector_spans,
+)
 from app.serving.description import Precision, Table, damaged, files_of
-from app.serving.table_files import decode, id_column, open_file, read_columns, row_bytes, vector_offsets
+from app.serving.table_files import decode
 
 _pread = types.ExternalFunction("pread", types.intp(types.int32, types.intp, types.intp, types.int64))
 _THREADS, _ROWS_PER_THREAD = 16, 2048
+_MAKING_CHECKSUMS = threading.Lock()  # Or every reader could hold a page at once.
 
 
 @functools.cache
@@ -26,42 +38,71 @@ def _readers(_process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_THREADS, "rows")
 
 
-class _File:
-    def __init__(self, folder: Path, table: Table, number: int, width: int) -> None:
-        self.path = folder / table.path(number)
-        with open_file(folder, table, number) as file:
-            self._firsts, self._offsets = vector_offsets(file.metadata, width)
-        ids = read_columns(folder, table, number, [id_column(table)]).column(0).to_numpy()
-        # In pages of their own. On the heap, they would keep the freed memory around them from being returned.
-        self._ids = np.frombuffer(mmap.mmap(-1, ids.nbytes + 1, mmap.MAP_PRIVATE), np.int64, len(ids))
-        self._ids[:] = ids
+def _own_pages(count: int, dtype: type) -> np.ndarray:
+    """Return zeros that are not on the heap, where they would keep freed memory around them from being returned."""
+    return np.frombuffer(mmap.mmap(-1, count * np.dtype(dtype).itemsize + 1, mmap.MAP_PRIVATE), dtype, count)
 
-    def read(self, ids: np.ndarray, places: np.ndarray, stored: np.ndarray) -> None:
-        """Into `stored[places]`, for the ids that it has."""
+
+class _File:
+    def __init__(self, folder: Path, table: Table, number: int, dtype: Precision) -> None:
+        self._path, self._width = folder / table.path(number), row_bytes(table.dim, dtype)
+        self._open = functools.partial(open_checked, folder, table, number, dtype)
+        with self._open() as parquet:
+            self._rows, self._offsets = vector_spans(parquet.metadata, self._width)
+            index = read_columns(parquet, [id_column(table), *(["checksum"] if table.has_checksums else [])])
+        self._firsts = np.cumsum(self._rows) - self._rows
+        self._ids, self._checksums = _own_pages(len(index), np.int64), _own_pages(len(index), np.uint32)
+        self._ids[:] = index[id_column(table)].to_numpy()
+        if (self._ids[1:] <= self._ids[:-1]).any():
+            raise damaged(self._path)
+        if table.has_checksums:
+            self._checksums[:] = index["checksum"].to_numpy()
+        self._without_checksums = set() if table.has_checksums else set(range(len(self._rows)))
+
+    def _make_checksums(self, groups: np.ndarray) -> None:
+        """Version 1 stores only a checksum for each row group's page, so that is read whole when it is first used."""
+        with _MAKING_CHECKSUMS:
+            for group in self._without_checksums.intersection(groups.tolist()):
+                with self._open() as parquet:
+                    vectors = parquet.read_row_group(group, ["embedding"], use_threads=False)["embedding"]
+                    stored = vector_bytes(vectors, self._width).reshape(self._rows[group], self._width)
+                self._checksums[self._firsts[group] :][: len(stored)] = row_checksums(stored)
+                self._without_checksums.remove(group)
+
+    def read(self, ids: np.ndarray, places: np.ndarray, stored: np.ndarray) -> np.ndarray:
+        """Reads into `stored[places]`, for the ids that it has. Returns those places."""
         rows = np.searchsorted(self._ids, ids)
         found = np.flatnonzero(rows < len(self._ids))
         found = found[self._ids[rows[found]] == ids[found]]
-        groups = np.searchsorted(self._firsts, rows[found], "right") - 1
-        offsets = self._offsets[groups] + (rows[found] - self._firsts[groups]) * stored.shape[1]
+        rows, places = rows[found], places[found]
+        groups = np.searchsorted(self._firsts, rows, "right") - 1
+        if self._without_checksums:
+            self._make_checksums(groups)
+        offsets = self._offsets[groups] + (rows - self._firsts[groups]) * self._width
         try:
-            with self.path.open("rb", buffering=0) as file:
+            with self._path.open("rb", buffering=0) as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-                whole = _read(file.fileno(), offsets, places[found], stored)
+                whole = _read(file.fileno(), offsets, self._checksums[rows], places, stored)
         except OSError:
             whole = False
         if not whole:
-            raise damaged(self.path)
+            raise damaged(self._path)
+        return places
 
 
 class TableLookup:
     def __init__(self, folder: Path, table: Table, dtype: Precision) -> None:
         self._dtype, self._bits = dtype, table.stored_bits
         self._width = row_bytes(table.dim, dtype)
-        self._file: Callable[[int], _File] = functools.cache(lambda number: _File(folder, table, number, self._width))
+        self._file: Callable[[int], _File] = functools.cache(lambda number: _File(folder, table, number, dtype))
 
     def __call__(self, ids: np.ndarray) -> np.ndarray:
-        """float32 [ids, dim]. An id that has no row gives zeros."""
-        stored = np.zeros((len(ids), self._width), np.uint8)
+        """Return float32 [ids, dim]. An id that has no row gives zeros."""
+        return self.find(ids)[0]
+
+    def find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the same, and whether each id has a row."""
+        stored, found = np.zeros((len(ids), self._width), np.uint8), np.zeros(len(ids), bool)
         files = files_of(ids, self._bits)
         order = np.argsort(files)
         cuts = np.union1d(np.flatnonzero(np.diff(files[order])) + 1, [*range(0, len(ids), _ROWS_PER_THREAD), len(ids)])
@@ -69,17 +110,21 @@ class TableLookup:
         opened = [self._file(int(files[places[0]])) for places in shares]
 
         def read(file: _File, places: np.ndarray) -> None:
-            file.read(ids[places], places, stored)
+            found[file.read(ids[places], places, stored)] = True
 
         each = _readers(os.getpid()).map if len(shares) > 1 else map
         list(each(read, opened, shares))
-        return decode(stored, self._dtype)
+        return decode(stored, self._dtype), found
 
 
 @kernel
-def _read(descriptor: int, offsets: np.ndarray, places: np.ndarray, stored: np.ndarray) -> bool:
-    width, first = stored.shape[1], address_of(stored)
+def _read(descriptor: int, offsets: np.ndarray, checksums: np.ndarray, places: np.ndarray, stored: np.ndarray) -> bool:
+    """Return whether every row was read whole, and matches its checksum."""
+    width, first, data = stored.shape[1], address_of(stored), stored.reshape(-1)
     for i in range(len(offsets)):
-        if _pread(np.int32(descriptor), first + places[i] * width, width, offsets[i]) != width:
+        start = places[i] * width
+        if _pread(np.int32(descriptor), first + start, width, offsets[i]) != width:
+            return False
+        if np.uint32(xxh64(data, start, start + width)) != checksums[i]:
             return False
     return True

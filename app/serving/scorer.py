@@ -1,8 +1,6 @@
 """Scores samples with an export, in this process."""
 
-import hashlib
 import itertools
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +16,11 @@ from app.embedding.distinct import Distinct
 from app.errors import EmbankError, InputError
 from app.jit import kernel
 from app.models.build import build_model
+from app.serving.coverage import Coverage
 from app.serving.description import CODE, DESCRIPTION, MODEL, Description, damaged
 from app.serving.lookup import TableLookup
+from app.serving.user_code import UserCode
+from app.serving.whole_files import check_code, read_whole
 
 
 def score_columns(labels: list[str]) -> list[tuple[str, int]]:
@@ -32,46 +33,43 @@ def require_whole(description: Description, shown: object) -> None:
         raise InputError(f"{shown} is a delta, which cannot score alone. Merge it into its base with `embank apply`.")
 
 
-def _read_export(folder: Path) -> tuple[Description, bytes]:
-    """With the dense model's weights, checked."""
+def _read_description(folder: Path) -> Description:
     try:
         description = Description.decode((folder / DESCRIPTION).read_bytes(), str(folder / DESCRIPTION))
-        weights = (folder / MODEL).read_bytes()
-    except OSError as error:
-        raise damaged(error.filename) from None
+    except OSError:
+        raise damaged(folder / DESCRIPTION) from None
     require_whole(description, folder)
-    if hashlib.sha256(weights).hexdigest() != description.dense_sha256:
-        raise damaged(folder / MODEL)
-    return description, weights
+    return description
 
 
-def _dense_model(config: Config, code: Path, weights: bytes) -> torch.nn.Module:
-    """Leaves the caller's import path and random generator as they were."""
-    sys.path.insert(0, str(code))
-    try:
-        with torch.random.fork_rng([]):
-            model = build_model(config).eval()
-    finally:
-        sys.path.remove(str(code))
+def _dense_model(config: Config, folder: Path, weights: bytes) -> torch.nn.Module:
+    """Builds it with the export's own code, and leaves the caller's modules and random generator as they were."""
+    with UserCode(folder / CODE).importable(), torch.random.fork_rng([]):
+        model = build_model(config).eval()
     try:
         model.load_state_dict(safetensors.torch.load(weights))
     except RuntimeError as error:
         problem = " ".join(str(error).split())
-        raise InputError(f"The model's code no longer fits its weights: {problem} Undo that change.") from None
+        raise InputError(
+            f"The model's code, or its settings in {folder / DESCRIPTION}, no longer fit its weights: {problem} "
+            "Undo that change."
+        ) from None
     return model
 
 
 class Scorer:
     def __init__(self, folder: str | Path) -> None:
         folder = Path(folder).absolute()
-        description, weights = _read_export(folder)
+        description = _read_description(folder)
+        weights = read_whole(folder / MODEL, description.dense_sha256)
+        check_code(folder, description)
         self.config = config = description.config
         self._decoder = Decoder(config, "score")
         self._tables = [TableLookup(folder, table, description.dtype) for table in description.tables]
         self._table_of = np.array([feature.table_number for feature in config.features], np.int32)
         self._dims = np.array([table.dim for table in description.tables])
         self._is_mean = np.array([feature.table.pooling == "mean" for feature in config.features])
-        self._model = _dense_model(config, folder / CODE, weights)
+        self._model = _dense_model(config, folder, weights)
 
     def predict(self, samples: pa.Table) -> pa.Table:
         """A probability for each row."""
@@ -87,24 +85,30 @@ class Scorer:
         return {name: chances[:, label] for name, label in score_columns(self.config.data.labels)}
 
     @torch.inference_mode()
-    def logits(self, batch: Batch) -> np.ndarray:
-        """[samples, labels]."""
-        vectors = torch.from_numpy(self._pool(batch.ids)).split(self._dims[self._table_of].tolist(), dim=1)
+    def logits(self, batch: Batch, coverage: Coverage | None = None) -> np.ndarray:
+        """Return [samples, labels], and count the batch's ids in `coverage`."""
+        vectors = torch.from_numpy(self._pool(batch.ids, coverage)).split(self._dims[self._table_of].tolist(), dim=1)
         pooled = {feature.key: x.contiguous() for feature, x in zip(self.config.features, vectors, strict=True)}
         return self._model(torch.from_numpy(batch.dense), pooled).float().reshape(len(batch), -1).numpy()
 
-    def _pool(self, ids: Jagged) -> np.ndarray:
+    def _pool(self, ids: Jagged, coverage: Coverage | None) -> np.ndarray:
         """All features' vectors, side by side."""
         rows = Distinct.of(ids, self._table_of)
         edges = itertools.pairwise(np.searchsorted(rows.tables, np.arange(len(self._tables) + 1)))
-        numbers = np.concatenate(
-            [table(rows.ids[a:b]).ravel() for table, (a, b) in zip(self._tables, edges, strict=True)]
-        )
+        found = [table.find(rows.ids[a:b]) for table, (a, b) in zip(self._tables, edges, strict=True)]
+        numbers = np.concatenate([vectors.ravel() for vectors, _ in found])
+        if coverage is not None:
+            coverage.add(self._coverage(rows, np.concatenate([has_row for _, has_row in found])))
         widths = self._dims[rows.tables]
         starts = (np.cumsum(widths) - widths)[rows.row_of_id]
         weights = np.ones(len(ids.values), np.float32) if ids.weights is None else ids.weights
         scales = np.where(self._is_mean, ids.mean_scales(), np.float32(1))
         return _pool(numbers, starts, weights, ids.offsets, self._dims[self._table_of], scales)
+
+    def _coverage(self, rows: Distinct, has_row: np.ndarray) -> Coverage:
+        uses = np.bincount(rows.row_of_id, minlength=len(rows))
+        counts = [np.bincount(rows.tables, weights, len(self._tables)) for weights in (uses * has_row, uses)]
+        return Coverage(dict(zip(self.config.tables, np.stack(counts, axis=1).astype(np.int64), strict=True)))
 
 
 @kernel

@@ -17,16 +17,25 @@ from app.data.decode import Decoder, Purpose
 from app.data.files import GroupReader
 from app.data.groups import RowGroup
 from app.memory import return_freed_memory
+from app.serving.coverage import Coverage
 from app.serving.scorer import Scorer
 from app.serving.trained import Trained
 
-Result = dict[str, Any]
-"""Columns of one length."""
+Columns = dict[str, Any]
+"""Arrays of one length."""
 _LINE_SECONDS = 10
 _PIECE_ROWS = 2048
 _TRIM_EVERY = 16
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    """What scoring gives for some rows."""
+
+    columns: Columns
+    coverage: Coverage
 
 
 @dataclass(frozen=True)
@@ -56,11 +65,13 @@ class Task:
                 if number % _TRIM_EVERY == 0:
                     pa.default_memory_pool().release_unused()
                     return_freed_memory()
-                logits = scorer.logits(batch)
+                logits = scorer.logits(batch, coverage := Coverage())
                 if self.purpose == "score":
-                    yield {column.name: records[column] for column in self.kept} | scorer.scores(logits)
+                    columns = {column.name: records[column] for column in self.kept} | scorer.scores(logits)
                 else:
-                    yield {"logits": logits, "labels": batch.labels, "weights": batch.weights, "groups": batch.groups}
+                    columns = {"logits": logits, "labels": batch.labels, "weights": batch.weights}
+                    columns["groups"] = batch.groups
+                yield Result(columns, coverage)
 
 
 Runner = Callable[[Task, Sequence[RowGroup]], Iterator[Result]]
@@ -71,12 +82,15 @@ def score_here(task: Task, groups: Sequence[RowGroup]) -> Iterator[Result]:
         yield from score(groups)
 
 
-def reported(results: Iterator[Result], groups: Sequence[RowGroup]) -> Iterator[Result]:
+def reported(results: Iterator[Result], groups: Sequence[RowGroup], coverage: Coverage) -> Iterator[Columns]:
+    """Yields the results' columns, logs the progress, and adds their ids to `coverage`."""
     total = sum(group.rows for group in groups)
     done, said = 0, time.monotonic()
     for result in results:
-        yield result
-        done += len(next(iter(result.values())))
+        yield result.columns
+        coverage.add(result.coverage)
+        done += len(next(iter(result.columns.values())))
         if time.monotonic() - said > _LINE_SECONDS:
             log.info("Scored %s of %s rows.", f"{done:,}", f"{total:,}")
             said = time.monotonic()
+    coverage.report()

@@ -1,6 +1,6 @@
 """An export's Parquet files. They are plain enough that a row can be read straight from its bytes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +9,22 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from app.errors import InputError, StorageError
+from app.serving.checked_file import (
+    SCALE_AND_BIAS,
+    footer_crc32,
+    id_column,
+    index_crc32,
+    open_checked,
+    read_columns,
+    row_bytes,
+    row_checksums,
+    vector_bytes,
+    vector_spans,
+    vector_type,
+)
 from app.serving.description import Precision, Table, damaged
 
 _GROUP_ROWS, _GROUP_BYTES = 2**14, 2**23
-_SCALE_AND_BIAS = 8
 
 
 @dataclass(frozen=True)
@@ -42,15 +54,6 @@ class Rows:
         return rows.take(np.unique(rows.ids, return_index=True)[1])
 
 
-def id_column(table: Table) -> str:
-    """The one that has the ids as integers."""
-    return "id_hash" if table.named else "id"
-
-
-def row_bytes(dim: int, dtype: Precision) -> int:
-    return dim + _SCALE_AND_BIAS if dtype == "int8" else dim * np.dtype(dtype).itemsize
-
-
 def encode(weights: np.ndarray, dtype: Precision, name: str) -> np.ndarray:
     """int8 is FBGEMM's fused row: a byte for each number, then the scale and the bias as float32."""
     if dtype == "float16" and np.abs(weights).max(initial=0) > np.finfo(np.float16).max:
@@ -66,8 +69,8 @@ def encode(weights: np.ndarray, dtype: Precision, name: str) -> np.ndarray:
 def decode(stored: np.ndarray, dtype: Precision) -> np.ndarray:
     if dtype != "int8":
         return stored.view(dtype).astype(np.float32, copy=False)
-    scale, bias = stored[:, -_SCALE_AND_BIAS:].copy().view(np.float32).T[:, :, None]
-    return stored[:, :-_SCALE_AND_BIAS] * scale + bias
+    scale, bias = stored[:, -SCALE_AND_BIAS:].copy().view(np.float32).T[:, :, None]
+    return stored[:, :-SCALE_AND_BIAS] * scale + bias
 
 
 def write_file(path: Path, rows: Rows, table: Table, dtype: Precision) -> int:
@@ -79,76 +82,64 @@ def write_file(path: Path, rows: Rows, table: Table, dtype: Precision) -> int:
     }
     if rows.names is not None:
         columns |= {"id": pc.coalesce(rows.names, columns["id"].cast(pa.string())), "id_hash": columns["id"]}
+    columns["checksum"] = pa.array(row_checksums(rows.stored))
     schema = pa.schema(pa.field(name, array.type, nullable=False) for name, array in columns.items())
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(
         pa.table(columns, schema),
         path,
         row_group_size=min(_GROUP_ROWS, _GROUP_BYTES // rows.stored.shape[1]),
-        compression={name: "zstd" for name in columns if name != "embedding"},
+        compression={name: "zstd" for name in columns if name not in ("embedding", "checksum")},
         use_dictionary=False,
         write_statistics=["id"],
         data_page_size=4 * _GROUP_BYTES,
         write_batch_size=_GROUP_BYTES,
         write_page_checksum=True,
     )
-    _check_offsets(path, rows.stored)
+    if not _lie_at_their_offsets(path, rows.stored):
+        raise StorageError(f"pyarrow {pa.__version__} lays out Parquet pages in a new way. Install an older one.")
     return path.stat().st_size
 
 
+def with_checksums(folder: Path, table: Table, dtype: Precision) -> Table:
+    """Return the table's description with the checksums of the files that were just written."""
+    footers, indexes = [], []
+    for number in range(len(table.file_bytes)):
+        with pa.OSFile(str(folder / table.path(number))) as file:
+            footers.append(footer_crc32(file))
+            indexes.append(index_crc32(file, pq.read_metadata(file), row_bytes(table.dim, dtype)))
+    return replace(table, footer_crc32=footers, index_crc32=indexes)
+
+
 def _vectors(stored: np.ndarray, dim: int, dtype: Precision) -> pa.Array:
-    count, width = stored.shape
-    content = pa.py_buffer(np.ascontiguousarray(stored))
+    kind, content = vector_type(dim, dtype), pa.py_buffer(np.ascontiguousarray(stored))
     if dtype == "int8":
-        return pa.Array.from_buffers(pa.binary(width), count, [None, content])
-    number = pa.field("element", pa.from_numpy_dtype(np.dtype(dtype)), nullable=False)
-    numbers = pa.Array.from_buffers(number.type, count * dim, [None, content])
-    return pa.FixedSizeListArray.from_arrays(numbers, type=pa.list_(number, dim))
+        return pa.Array.from_buffers(kind, len(stored), [None, content])
+    numbers = pa.Array.from_buffers(kind.value_type, len(stored) * dim, [None, content])
+    return pa.FixedSizeListArray.from_arrays(numbers, type=kind)
 
 
-def _check_offsets(path: Path, stored: np.ndarray) -> None:
-    """That each row group's first vector lies where a lookup will seek it."""
+def _lie_at_their_offsets(path: Path, stored: np.ndarray) -> bool:
+    """Whether each row group's first vector lies where a lookup will seek it."""
     width = stored.shape[1]
-    with path.open("rb") as file:
-        for first, offset in zip(*vector_offsets(pq.read_metadata(path), width), strict=True):
-            file.seek(offset)
-            if file.read(width) != stored[first].tobytes():
-                raise StorageError(
-                    f"pyarrow {pa.__version__} lays out Parquet pages in a new way. Install an older one."
-                )
-
-
-def vector_offsets(footer: pq.FileMetaData, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each row group, its first row's number and the byte at which its vectors begin."""
-    groups = [group for group in map(footer.row_group, range(footer.num_row_groups)) if group.num_rows]
-    rows = np.array([group.num_rows for group in groups], np.int64)
-    ends = [chunk.data_page_offset + chunk.total_compressed_size for chunk in (group.column(1) for group in groups)]
-    return np.cumsum(rows) - rows, np.array(ends, np.int64) - rows * width
-
-
-def open_file(folder: Path, table: Table, number: int) -> pq.ParquetFile:
-    path = folder / table.path(number)
-    try:
-        if path.stat().st_size == table.file_bytes[number]:
-            return pq.ParquetFile(path, page_checksum_verification=True)
-    except (OSError, pa.ArrowException):
-        pass
-    raise damaged(path)
-
-
-def read_columns(folder: Path, table: Table, number: int, names: list[str] | None = None) -> pa.Table:
-    with open_file(folder, table, number) as file:
-        try:
-            return file.read(names, use_threads=False)
-        except (OSError, pa.ArrowException):
-            raise damaged(folder / table.path(number)) from None
+    rows, offsets = vector_spans(pq.read_metadata(path), width)
+    with pa.OSFile(str(path)) as file:
+        firsts = zip(np.cumsum(rows) - rows, offsets, strict=True)
+        return all(file.read_at(width, offset) == stored[first].tobytes() for first, offset in firsts)
 
 
 def read_file(folder: Path, table: Table, number: int, dtype: Precision) -> Rows:
-    content = read_columns(folder, table, number)
-    width = row_bytes(table.dim, dtype)
-    vectors = content["embedding"].combine_chunks()
-    data = (vectors if dtype == "int8" else vectors.flatten()).buffers()[1]
-    stored = np.frombuffer(data or b"", np.uint8, len(content) * width).reshape(-1, width)
-    names = content["id"].combine_chunks() if table.named else None
-    return Rows(content[id_column(table)].to_numpy(), content["step"].to_numpy(), stored, names)
+    """Return all rows of one of a table's files, checked."""
+    with open_checked(folder, table, number, dtype) as parquet:
+        content = read_columns(parquet)
+        stored = vector_bytes(content["embedding"], row_bytes(table.dim, dtype))
+        if table.has_checksums and (row_checksums(stored) != content["checksum"].to_numpy()).any():
+            raise damaged(folder / table.path(number))
+        names = content["id"].combine_chunks() if table.named else None
+        return Rows(content[id_column(table)].to_numpy(), content["step"].to_numpy(), stored, names)
+
+
+def check_file(folder: Path, table: Table, number: int, dtype: Precision) -> None:
+    """Raises what reading the file whole, or any row of it by its offset, would raise."""
+    if not _lie_at_their_offsets(path := folder / table.path(number), read_file(folder, table, number, dtype).stored):
+        raise damaged(path)

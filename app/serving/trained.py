@@ -1,21 +1,26 @@
 """A trained model, wherever it lies: a run's newest checkpoint, or an export."""
 
+import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 from app.checkpoint.archive import Archive
 from app.checkpoint.folder import Folder
 from app.checkpoint.manifest import Manifest
+from app.checkpoint.pinning import MOST_TRIES, PinnedFolder, RetiredError, copy_files, linked, outrun
 from app.errors import InputError
 from app.serving.description import DESCRIPTION, Description
 from app.serving.export import Exporter, describe
 from app.serving.staging import fetched
 from app.storage.disk import disk_errors
 from app.storage.scratch import scratch_folder
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -25,16 +30,48 @@ class Trained:
     manifest: Manifest | None
     """If it is a run."""
     working_directory: str = field(default_factory=os.getcwd)
+    pins: Path | None = None
+    """A folder with links to the checkpoint's files, or copies of them."""
 
     @staticmethod
     def find(location: str) -> "Trained":
-        folder = Folder(location)
-        if not os.path.isfile(location):
-            with suppress(FileNotFoundError):
-                return Trained(location, Description.decode(folder.read(DESCRIPTION), folder.show(DESCRIPTION)), None)
-            if manifest := Archive(folder).latest():
-                return Trained(location, describe(manifest), manifest)
+        if description := find_export(location):
+            return Trained(location, description, None)
+        if not os.path.isfile(location) and (manifest := Archive(Folder(location)).latest()):
+            return Trained(location, describe(manifest), manifest)
         raise InputError(f"{location} holds no checkpoint and no export. Give a run.dir, or an export's folder.")
+
+    @property
+    def archive(self) -> Archive:
+        return Archive(PinnedFolder(self.location, self.pins))
+
+    def while_pinned(self, work: Callable[["Trained"], T], scratch: Path, since: int | None = None) -> T:
+        """Calls `work` with the model, so that a run which is training cannot take its checkpoint away meanwhile.
+
+        Hard links keep the files. Where there are none, `work` may be called again, with the newest checkpoint. Its
+        files are then first copied to `scratch`, and each further try copies only those that are new.
+
+        Args:
+            work: It must leave nothing behind if it fails.
+            scratch: A local folder for temporary files.
+            since: The step up to which `work` needs no rows, if any.
+        """
+        if self.manifest is None:
+            return work(self)
+        model = self
+        with scratch_folder(scratch) as copies:
+            for tries in range(MOST_TRIES):
+                assert model.manifest is not None
+                names = _files_to_score(model.manifest, since)
+                try:
+                    with linked(model.location, names, scratch) as pins:
+                        if pins is None and tries:
+                            copy_files(model.location, model.manifest, names, pins := copies)
+                        return work(replace(model, pins=pins))
+                except RetiredError as error:
+                    model = Trained.find(self.location)
+                    logging.getLogger(__name__).info("%s Going on to step %d.", error, model.description.step)
+        raise outrun(self.location)
 
     def find_user_model(self) -> None:
         """A run's is imported from the working directory, as in training. An export brings its own."""
@@ -46,9 +83,27 @@ class Trained:
         """A local folder. A run is exported first, since its files cannot be read by id."""
         if self.manifest is None:
             with fetched(self.location, scratch) as folder:
-                yield folder, self.description
+                try:
+                    yield folder, self.description
+                except InputError as error:  # A damaged file is to be named where it lies, and not by its copy.
+                    shown = Folder(self.location).show("")
+                    raise InputError(str(error).replace(f"{folder}/", shown)) from None
             return
         with scratch_folder(scratch) as folder:
             with disk_errors(folder, "write to"):
-                description = Exporter(Archive(Folder(self.location)), self.manifest, self.description).write(folder)
+                description = Exporter(self.archive, self.manifest, self.description).write(folder)
             yield folder, description
+
+
+def find_export(location: str) -> Description | None:
+    if not os.path.isfile(location):
+        folder = Folder(location)
+        with suppress(FileNotFoundError):
+            return Description.decode(folder.read(DESCRIPTION), folder.show(DESCRIPTION))
+    return None
+
+
+def _files_to_score(manifest: Manifest, since: int | None) -> list[str]:
+    """Return their names, the newest first, since those are the first to be retired."""
+    layers = [layer for layer in reversed(manifest.layers) if since is None or layer.step > since]
+    return [manifest.dense.name, *(file.name for layer in layers for file in layer.files)]

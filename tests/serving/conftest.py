@@ -1,3 +1,5 @@
+import shutil
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +13,7 @@ from app.serving.trained import Trained
 from tests.support.clicks import click_config, write_clicks
 from tests.support.plain import PlainModel
 from tests.support.ranks import train
+from tests.support.s3 import Bucket
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +27,14 @@ def shop(tmp_path_factory):
     pq.write_table(rows := pq.read_table(labelled).drop_columns(["clicked", "bought"]), labelled, row_group_size=40)
     export(Trained.find(f"{folder}/run"), f"{folder}/export", folder)
     return SimpleNamespace(folder=folder, plain=plain, rows=rows, scores=1 / (1 + np.exp(-logits)))
+
+
+@pytest.fixture(scope="session")
+def bucket(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS")
+    with ExitStack() as stack:
+        yield Bucket(tmp_path_factory.mktemp("s3"), stack)
 
 
 @pytest.fixture

@@ -124,8 +124,8 @@ def test_a_failed_export_leaves_nothing_and_none_is_overwritten(shop, exported, 
     (part := export / "tables/item/part-00000.parquet").write_bytes(part.read_bytes()[:-1])
     with pytest.raises(InputError, match=r"part-00000\.parquet is missing, or is not as it was exported"):
         Scorer(export).predict(shop.rows)
-    (export / "export.json").write_text(json.dumps({"version": 2}))
-    with pytest.raises(InputError, match="has export format version 2"):
+    (export / "export.json").write_text(json.dumps({"version": 3}))
+    with pytest.raises(InputError, match="has export format version 3"):
         Scorer(export)
 
 

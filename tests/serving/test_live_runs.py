@@ -1,0 +1,135 @@
+"""Commands on a run that goes on training, and retires the checkpoint that they read."""
+
+import errno
+import json
+import os
+import shutil
+
+import pytest
+
+from app.checkpoint.archive import Archive
+from app.checkpoint.folder import Folder
+from app.checkpoint.inspection import inspect_run
+from app.errors import StorageError
+from app.serving.evaluation import evaluate
+from app.serving.exporting import export
+from app.serving.scoring import score_here
+from app.serving.trained import Trained
+from tests.support.clicks import write
+from tests.support.ranks import train
+
+STEPS = 8
+
+
+@pytest.fixture(scope="module")
+def saves(tmp_path_factory):
+    """A copy of a run's folder after each step. Every step trains the same rows, so row files are retired too."""
+    folder = tmp_path_factory.mktemp("saves")
+    data = write(folder / "a.parquet", a=[1, 2, 3] * STEPS, b=[4, 5, 6] * STEPS, y=[0, 1, 1] * STEPS)
+    tree = {
+        "data": {"train": data, "eval": data, "label": "y", "shuffle": False},
+        "tables": {"a": {"dim": 2, "features": ["a"]}, "b": {"dim": 4, "features": ["b"]}},
+        "model": {"name": "tests.support.models:Smooth"},
+        "train": {"batch_size": 3},
+    }
+    for step in range(1, STEPS + 1):
+        train(tree, f"run.dir={folder}/run", f"train.max_steps={step}", "checkpoint.keep=1")
+        shutil.copytree(folder / "run", folder / str(step))
+    return folder
+
+
+class LiveRun:
+    """Commits the saved checkpoints in turn, as training did."""
+
+    def __init__(self, saves, location):
+        self.location, self.step, self._saves, self._saving = location, 0, saves, False
+        self.save()
+
+    def save(self):
+        self.step, self._saving = self.step + 1, True
+        source, target = Archive(Folder(f"{self._saves}/{self.step}")), Archive(Folder(self.location))
+        for file in (manifest := source.latest()).files:
+            target.folder.write(file.name, source.folder.read(file.name), durable=False)
+        target.commit(manifest, keep=1)
+        self._saving = False
+
+    def save_before_reads(self, monkeypatch, times):
+        """Each read of a checkpoint's file takes longer than the time between saves, until so many have passed."""
+        read, last = Folder.read, self.step + times
+
+        def slow_read(folder, name, *span):
+            if name.endswith((".rows", ".safetensors")) and self.step < last and not self._saving:
+                self.save()
+            return read(folder, name, *span)
+
+        monkeypatch.setattr(Folder, "read", slow_read)
+
+
+@pytest.fixture
+def run(saves, tmp_path):
+    return LiveRun(saves, f"{tmp_path}/run")
+
+
+@pytest.fixture
+def without_links(monkeypatch):
+    def refuse(*arguments, **options):
+        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+
+    monkeypatch.setattr(os, "link", refuse)
+
+
+def assert_is_export_of(folder, step, saves, exported):
+    assert json.loads((folder / "export.json").read_text())["step"] == step
+    assert (folder / "export.json").read_text() == (exported(saves / str(step), "quiet") / "export.json").read_text()
+
+
+def test_an_export_that_outlasts_many_saves_is_of_the_step_that_it_began_on(run, saves, exported, monkeypatch):
+    with monkeypatch.context() as patch:
+        run.save_before_reads(patch, 4)
+        folder = exported(run.location)
+    assert run.step == 5
+    assert_is_export_of(folder, 1, saves, exported)
+    assert sorted(os.listdir(run.location)) == ["checkpoints", "files"]
+
+
+def test_predict_eval_and_verify_outlast_saves(run, saves, scored, tmp_path, monkeypatch):
+    expected = scored(saves / "1", saves / "a.parquet")
+    run.save_before_reads(monkeypatch, 2)
+    assert scored(run.location, saves / "a.parquet") == expected
+    run.save_before_reads(monkeypatch, 2)
+    assert evaluate(Trained.find(run.location), None, tmp_path, score_here)["step"] == 3
+    run.save_before_reads(monkeypatch, 2)
+    report = inspect_run(run.location, verify=True)
+    assert (report["verified"], [item["step"] for item in report["checkpoints"]], run.step) == (True, [5], 7)
+
+
+def test_a_checkpoint_that_is_retired_before_the_work_begins_gives_way_to_the_newest(run, saves, exported, tmp_path):
+    model = Trained.find(run.location)
+    run.save()
+    export(model, f"{tmp_path}/export", tmp_path)
+    assert_is_export_of(tmp_path / "export", 2, saves, exported)
+
+
+def test_without_links_scoring_goes_on_to_the_newest(run, saves, scored, tmp_path, monkeypatch, without_links):
+    expected = scored(saves / "4", saves / "a.parquet")
+    run.save_before_reads(monkeypatch, 3)
+    assert scored(run.location, saves / "a.parquet") == expected
+
+
+def test_a_file_that_is_lost_is_still_damage(run, exported):
+    os.unlink(f"{run.location}/{Trained.find(run.location).manifest.dense.name}")
+    with pytest.raises(StorageError, match=f"{run.location}/files/.*it is missing"):
+        exported(run.location)
+    assert "it is missing" in inspect_run(run.location, verify=True)["problems"][0]
+
+
+@pytest.mark.xdist_group("s3")
+def test_on_s3_the_work_goes_on_to_the_newest(bucket, saves, exported, monkeypatch):
+    run = LiveRun(saves, bucket.uri("live"))
+    with monkeypatch.context() as patch:
+        run.save_before_reads(patch, 3)
+        folder = exported(run.location)
+        run.save_before_reads(patch, 2)
+        report = inspect_run(run.location, verify=True)
+    assert_is_export_of(folder, 4, saves, exported)
+    assert (report["verified"], [item["step"] for item in report["checkpoints"]]) == (True, [6])
