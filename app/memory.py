@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,20 +12,35 @@ import numpy.typing as npt
 import psutil
 
 _MAP_NORESERVE = 0x4000
-_CGROUP_FILES = (
-    ("memory.max", "memory.stat", "anon"),
-    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-)
+_LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
 def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Bytes that this process can still use, within its container's limit if it has one."""
+    """Bytes that this process can still use, within the limits of its cgroup and of that one's ancestors."""
     free = psutil.virtual_memory().available
-    for limit, stat, used in _CGROUP_FILES:
-        with suppress(OSError, ValueError, KeyError):  # No such cgroup, or the limit is "max".
-            usage = dict(line.split() for line in (cgroup / stat).read_text().splitlines())
-            free = min(free, int((cgroup / limit).read_text()) - int(usage[used]))
+    # Version 2 has one tree, whose controller has no name. Version 1 has a tree for memory.
+    for controller, used in (("", "anon"), ("memory", "total_rss")):
+        for folder in _own_cgroups(cgroup / controller, controller):
+            with suppress(OSError, KeyError):  # This one does not account for memory.
+                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                limits = [path.read_text().strip() for name in _LIMIT_FILES if (path := folder / name).exists()]
+                limits.append(stat.get("hierarchical_memory_limit", "max"))
+                free = min([free, *(int(limit) - int(stat[used]) for limit in limits if limit.isdigit())])
     return max(free, 0)
+
+
+def _own_cgroups(mount: Path, controller: str) -> list[Path]:
+    """The folders from the mount down to this process's cgroup."""
+    names = list[str]()
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                names = [name for name in path.split("/") if name not in ("", "..")]
+    # A container may be told its whole path, though only the end of that is mounted.
+    while names and not os.path.isdir(mount.joinpath(*names)):
+        del names[0]
+    return [mount.joinpath(*names[:depth]) for depth in range(len(names) + 1)]
 
 
 def map_pages(size: int) -> mmap.mmap:
