@@ -23,17 +23,21 @@ $(VENV)/torchrec-installed: $(VENV)/installed
 demo: install
 	$(BIN)/embank demo
 
-# The S3 tests run against SeaweedFS, from conda-forge. Without `weed` or micromamba, they are skipped.
+# The S3 tests run against SeaweedFS, from conda-forge, and the Azure tests against Azurite, from npm.
+# Without the server and its installer, they are skipped.
 $(VENV)/test-tools: $(VENV)/installed
 	if ! command -v weed && command -v micromamba; then \
 		micromamba create --quiet --yes --prefix $(abspath $(VENV))/s3 --channel conda-forge seaweedfs; fi
+	if ! command -v azurite-blob && command -v npm; then \
+		npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(abspath $(VENV))/azure azurite@3.37.0; fi
 	touch $@
 
 test-tools: $(VENV)/test-tools $(VENV)/torchrec-installed
 
 test: SELECT = -m "not slow"
 test test-all: test-tools
-	PATH="$$PATH:$(abspath $(VENV))/s3/bin" $(BIN)/pytest --numprocesses 2 --dist loadgroup $(SELECT)
+	PATH="$$PATH:$(abspath $(VENV))/s3/bin:$(abspath $(VENV))/azure/node_modules/.bin" \
+		$(BIN)/pytest --numprocesses 2 --dist loadgroup $(SELECT)
 
 lint: install
 	$(BIN)/ruff check .

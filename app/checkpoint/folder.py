@@ -9,11 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+import pyarrow as pa
 from pyarrow import fs
 
 from app.errors import StorageError
 from app.filesystems import PARTIAL as PARTIAL
-from app.filesystems import locate, sync_path, writing
+from app.filesystems import locate, open_file, sync_path, writing
+from app.filesystems.failures import cause_of as cause_of
 from app.storage.disk import WRITE_BLOCK
 from app.uris import is_uri, join, without_credentials
 
@@ -46,11 +48,17 @@ class Folder:
         """May return fewer bytes than asked for, if the file ends."""
 
         def read_span() -> bytes:
-            with self._filesystem.open_input_file(self.path(name)) as file:
+            with open_file(join(self.location, name)) as file:
                 left = file.size() - start
                 return file.read_at(left if size is None else min(size, left), start) if left > 0 else b""
 
-        return self._call("read", name, read_span)
+        def download() -> bytes:
+            with self._filesystem.open_input_stream(self.path(name), compression=None) as stream:
+                return stream.read()
+
+        # On GCS an open file is one version of it, which is "not found" once it is replaced. A stream is one request.
+        whole_from_gcs = self._filesystem.type_name == "gcs" and not start and size is None
+        return self._call("read", name, download if whole_from_gcs else read_span)
 
     def write(self, name: str, content: bytes | memoryview = b"", durable: bool = True) -> None:
         """When this returns, a durable file survives a power cut."""
@@ -68,8 +76,14 @@ class Folder:
             self._call("delete", name, lambda: remove(self.path(name)))
 
     def delete_tree(self, subfolder: str) -> None:
-        with suppress(FileNotFoundError):
-            self._call("delete", subfolder, lambda: self._filesystem.delete_dir(self.path(subfolder)))
+        """Deletes a subfolder, if there is one."""
+        # Stores differ in how they report a missing folder, so what is left tells whether this has worked.
+        with suppress(OSError):
+            self._filesystem.delete_dir(self.path(subfolder))
+        selector = fs.FileSelector(self.path(subfolder), allow_not_found=True, recursive=True)
+        for info in self._call("list", subfolder, lambda: self._filesystem.get_file_info(selector)):
+            if info.is_file:
+                self.delete(subfolder + info.path.removeprefix(self.path(subfolder)))
 
     def sync(self, subfolder: str) -> None:
         """Makes deletions survive a power cut."""
@@ -82,7 +96,7 @@ class Folder:
         while True:
             try:
                 return call()
-            except OSError as error:
+            except (OSError, pa.ArrowException) as error:
                 if isinstance(error, FileNotFoundError) and action != "write":
                     raise
                 if time.monotonic() + pause > deadline:
@@ -92,11 +106,6 @@ class Folder:
                     raise StorageError(f"Cannot {action} {self.show(name)}: {cause_of(error)}. {remedy}.") from None
             time.sleep(pause)
             pause = min(2 * pause, 10)
-
-
-def cause_of(error: OSError) -> str:
-    """For a message that names the path itself."""
-    return os.strerror(error.errno) if error.errno else str(error).rstrip(".")
 
 
 def _write_direct(descriptor: int, content: memoryview) -> int:

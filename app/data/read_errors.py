@@ -6,7 +6,9 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from app.errors import InputError, TransientError
+from app.errors import InputError
+from app.filesystems.failures import cause_of, is_outage, is_refusal
+from app.filesystems.locations import unreachable
 from app.uris import is_uri
 
 
@@ -15,11 +17,11 @@ def reading(path: str, kind: str = "") -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, UnicodeError, lzma.LZMAError, pa.ArrowException) as error:
+        if is_uri(path) and is_outage(error):
+            raise unreachable(path, error) from None
+        if is_uri(path) and is_refusal(error):
+            raise InputError(f"Cannot read {path}: {cause_of(error)}. Check the credentials.") from None
         reason = str(error).rpartition("': ")[2].strip().rstrip(".")
-        if is_uri(path) and any(
-            word in reason for word in ("NETWORK_CONNECTION", "UNAVAILABLE", "SLOW_DOWN", "TIMEOUT")
-        ):
-            raise TransientError(f"Cannot reach {path}: {reason}. Check the network and the server.") from None
         raise InputError(
             f"Cannot read {path}{kind and f' as {kind}'}: {reason}. Replace the file, or leave it out with a glob."
         ) from None

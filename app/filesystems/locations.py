@@ -6,10 +6,14 @@ from urllib.parse import unquote, urlsplit
 import pyarrow as pa
 from pyarrow import fs
 
-from app.errors import InputError
+from app.errors import InputError, TransientError
+from app.filesystems.failures import cause_of, is_outage
+from app.filesystems.stores import connect
 from app.uris import is_uri
 
 _LOCAL = fs.LocalFileSystem()
+# Connecting can take seconds, so every file of a bucket shares one client.
+_connect = functools.cache(connect)
 
 
 def locate(location: str) -> tuple[fs.FileSystem, str]:
@@ -20,16 +24,23 @@ def locate(location: str) -> tuple[fs.FileSystem, str]:
         parts = urlsplit(location)
         filesystem, root = _connect(f"{parts.scheme}://{parts.netloc}/{parts.query and '?'}{parts.query}")
     except (pa.ArrowException, OSError, ValueError) as error:
+        if is_outage(error):
+            raise unreachable(location, error) from None
         raise InputError(f"Cannot open {location}: {error}. Check the URI, or use a local path.") from None
-    return filesystem, (root.rstrip("/") + unquote(parts.path)).rstrip("/")
+    path = unquote(parts.path).rstrip("/")
+    # The root of an Azure account is empty, and its paths start with the container.
+    return filesystem, root.rstrip("/") + path if root else path.lstrip("/")
 
 
-@functools.cache
-def _connect(root: str) -> tuple[fs.FileSystem, str]:
-    """Connecting can take seconds, so every file of a bucket shares one client."""
-    return fs.FileSystem.from_uri(root)
+def unreachable(location: str, error: Exception) -> TransientError:
+    return TransientError(f"Cannot reach {location}: {cause_of(error)}. Check the network and the server.")
 
 
 def open_file(location: str) -> pa.NativeFile:
+    """Opens a file for reading at any position."""
     filesystem, path = locate(location)
-    return filesystem.open_input_file(path)
+    # GCS shows a file as closed, and hides why, if its first download fails. Opening it again finds out if it is gone.
+    for _ in range(2):
+        if not (file := filesystem.open_input_file(path)).closed:
+            return file
+    raise ConnectionError("The download did not start")

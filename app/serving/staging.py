@@ -4,42 +4,49 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import quote
 
 from pyarrow import fs
 
-from app.checkpoint.folder import cause_of
 from app.errors import InputError, StorageError
-from app.filesystems import locate, sync_path
+from app.filesystems import locate, sync_path, writing
+from app.filesystems.failures import cause_of
 from app.serving.description import DESCRIPTION
 from app.storage.scratch import scratch_folder
-from app.uris import is_uri
+from app.uris import is_uri, join
 
 _COPY_BYTES = 2**23
+_BYTES_IN_FLIGHT = 2**27
 
 
 def default_scratch() -> Path:
-    """Not /tmp, which is often memory."""
+    """The folder for temporary files. Unless TMPDIR says otherwise, it is not /tmp, which is often memory."""
     return Path(tempfile.gettempdir() if "TMPDIR" in os.environ or not os.access("/var/tmp", os.W_OK) else "/var/tmp")
 
 
 @contextmanager
-def _blaming(action: str, location: object) -> Iterator[None]:
+def _blaming(action: str, location: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StorageError(
-            f"Cannot {action} {location}: {cause_of(error)}. Check the path and its free space."
-        ) from None
+        remedy = "the server, the credentials and the scratch folder's" if is_uri(location) else "the path and its"
+        raise StorageError(f"Cannot {action} {location}: {cause_of(error)}. Check {remedy} free space.") from None
 
 
 def refuse_if_taken(location: str) -> None:
     filesystem, path = locate(location)
     with _blaming("write", location):
-        found = filesystem.get_file_info(path)
-        if found.is_file or filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True)):
+        if filesystem.get_file_info(path).is_file or _has_contents(location):
             raise InputError(f"{location} exists, and something may be reading it. Delete it, or give a new path.")
+
+
+def _has_contents(folder: str) -> bool:
+    """Whether anything lies in a folder. In a store only files count, since deleting one leaves its folder's marker."""
+    filesystem, path = locate(folder)
+    found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=is_uri(folder)))
+    return any(info.is_file or not is_uri(folder) for info in found)
 
 
 @contextmanager
@@ -50,8 +57,10 @@ def staged(location: str, scratch: Path) -> Iterator[Path]:
         path = folder / "output"
         yield path
         contents = [path] if path.is_file() else sorted(path.rglob("*"), key=lambda file: file == path / DESCRIPTION)
-        if is_uri(location):
-            _upload(path, contents, location)
+        if is_uri(location) and path.is_file():
+            _upload_file(path, location)
+        elif is_uri(location):
+            _upload_folder(path, contents, location)
         else:
             for file in {*contents, path}:
                 sync_path(file)
@@ -59,12 +68,27 @@ def staged(location: str, scratch: Path) -> Iterator[Path]:
             sync_path(parent)
 
 
-def _upload(path: Path, contents: list[Path], location: str) -> None:
-    filesystem, root = locate(location)
-    for file in filter(Path.is_file, contents):
-        target = root + str(file).removeprefix(str(path))
-        with file.open("rb") as source, filesystem.open_output_stream(target, compression=None) as stream:
-            shutil.copyfileobj(source, stream, _COPY_BYTES)
+def _upload_folder(folder: Path, contents: list[Path], location: str) -> None:
+    """Uploads the files in order. If it fails or is interrupted, it deletes them, so that a second try may start."""
+    begun = list[str]()
+    try:
+        for file in filter(Path.is_file, contents):
+            begun.append(join(location, quote(str(file.relative_to(folder)))))
+            _upload_file(file, begun[-1])
+    except BaseException:
+        with suppress(OSError):  # If the store is down, each further try would wait for it again.
+            for filesystem, path in map(locate, reversed(begun)):
+                with suppress(FileNotFoundError):
+                    filesystem.delete_file(path)
+        raise
+
+
+def _upload_file(file: Path, location: str) -> None:
+    with file.open("rb") as source, writing(location) as stream:
+        while piece := source.read(_COPY_BYTES):
+            stream.write(piece)
+            if stream.tell() % _BYTES_IN_FLIGHT == 0:
+                stream.flush()  # Parts are sent in the background, and would otherwise pile up in memory.
 
 
 @contextmanager

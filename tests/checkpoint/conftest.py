@@ -5,6 +5,7 @@ import pytest
 from tests.support.clicks import click_config, write_clicks
 from tests.support.plain import PlainModel
 from tests.support.ranks import train
+from tests.support.s3 import impatient_s3 as impatient_s3
 
 
 @pytest.fixture(scope="session")

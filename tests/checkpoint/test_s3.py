@@ -53,6 +53,7 @@ def test_globs_and_folders_list_as_they_do_on_disk(bucket):
         ]
 
 
+@pytest.mark.usefixtures("impatient_s3")
 def test_training_goes_on_through_an_outage_and_the_upload_is_retried(bucket, undisturbed):
     def outage(world, emit):
         def watch(event):

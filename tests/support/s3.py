@@ -2,8 +2,11 @@
 
 import json
 
+import pytest
+
 from app.checkpoint.folder import Folder
 from app.filesystems import locate
+from app.filesystems.locations import _connect
 from tests.support.servers import free_port, is_listening, running, wait_until
 
 
@@ -17,8 +20,13 @@ class Bucket:
         (folder / "users.json").write_text(json.dumps({"identities": [user]}))
         self.start()
 
-    def uri(self, path):
-        options = f"endpoint_override=127.0.0.1:{self._ports[0]}&scheme=http&region=us-east-1"
+    @property
+    def port(self):
+        return self._ports[0]
+
+    def uri(self, path, port=None):
+        """`port` is that of a proxy in front of the server."""
+        options = f"endpoint_override=127.0.0.1:{port or self.port}&scheme=http&region=us-east-1"
         return f"s3://test:hunter2@bucket/{path}?{options}&allow_bucket_creation=true"
 
     def start(self):
@@ -34,3 +42,12 @@ class Bucket:
 
     def stop(self):
         self._stack.close()
+
+
+@pytest.fixture
+def impatient_s3(monkeypatch):
+    """Makes an outage count as lasting after a moment."""
+    monkeypatch.setattr("app.filesystems.stores.S3_RETRIES", 2)
+    _connect.cache_clear()
+    yield
+    _connect.cache_clear()
