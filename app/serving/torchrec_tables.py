@@ -2,18 +2,19 @@
 
 import math
 import pickle
-import re
 import shutil
+import struct
 import warnings
+import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import safetensors
 import torch
 import torch.distributed.checkpoint as dcp
 
@@ -22,11 +23,22 @@ from app.serving.description import Description, Table, file_name
 from app.serving.scorer import require_whole
 from app.serving.staging import refuse_if_taken, staged
 from app.serving.table_files import decode, read_file
+from app.serving.torchrec_sources import StoredTable, stored_tables
 from app.serving.trained import Trained
 from app.storage.scratch import scratch_folder
-from app.uris import is_uri
+from app.uris import is_uri, join
 
-_KEY = re.compile(r"(?:.*\.)?embedding_bags\.([^.]+)\.weight")
+_READ_ERRORS = (
+    OSError,
+    RuntimeError,
+    EOFError,
+    ValueError,
+    KeyError,
+    TypeError,
+    pickle.PickleError,
+    struct.error,
+    zipfile.BadZipFile,
+)
 _CHUNK_NUMBERS = 2**23
 
 
@@ -36,12 +48,13 @@ def import_tables(source: Path, out: str, scratch: Path) -> dict[str, dict[str, 
     tables: dict[str, dict[str, Any]] = {}
     with staged(out, scratch) as folder, scratch_folder(scratch) as spare:
         folder.mkdir()
-        for key, weights in _weights_in(source, spare):
-            if (name := key.split(".")[-2]) in tables:
-                raise InputError(f"{source} has several tables named {name!r}. Save one collection's state dict.")
-            file = f"{file_name(name)}.parquet"
-            _write_table(weights, folder / file)
-            tables[name] = {"dim": weights.shape[1], "rows": len(weights), "init_from": f"{out.rstrip('/')}/{file}"}
+        for table in _tables_of(source, spare):
+            if table.name in tables:
+                raise InputError(f"{source} has several tables named {table.name!r}. Save one collection's state dict.")
+            file = f"{file_name(table.name)}.parquet"
+            _write_table(table, source, folder / file)
+            location = join(out, quote(file) if is_uri(out) else file)
+            tables[table.name] = {"dim": table.shape[1], "rows": table.shape[0], "init_from": location}
         if not tables:
             raise InputError(
                 f"{source} has no key like embedding_bags.NAME.weight. Give a TorchRec model's state dict."
@@ -49,59 +62,41 @@ def import_tables(source: Path, out: str, scratch: Path) -> dict[str, dict[str, 
     return tables
 
 
-def _weights_in(source: Path, spare: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    """Tensors that are backed by files, so that they need not fit in memory."""
+@contextmanager
+def _reading(source: Path) -> Iterator[None]:
     try:
-        if source.is_dir():
-            for key, stored in dcp.FileSystemReader(source).read_metadata().state_dict_metadata.items():
-                if _KEY.fullmatch(key) and isinstance(stored, dcp.TensorStorageMetadata):
-                    state = {key: _on_disk(spare / "weights", stored.size, stored.properties.dtype)}
-                    with warnings.catch_warnings(action="ignore"):
-                        dcp.load(state, checkpoint_id=source, no_dist=True)
-                    yield key, state[key]
-        elif source.suffix == ".safetensors":
-            with safetensors.safe_open(source, "pt") as file:
-                yield from ((key, file.get_tensor(key)) for key in file.keys() if _KEY.fullmatch(key))  # noqa: SIM118
-        else:
-            yield from _tables_in(torch.load(source, "cpu", weights_only=True, mmap=True))
-    except (
-        OSError,
-        RuntimeError,
-        EOFError,
-        pickle.PickleError,
-        safetensors.SafetensorError,
-        dcp.CheckpointException,
-    ) as error:
+        yield
+    except _READ_ERRORS as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(
-            f"Cannot read {source}: {str(error).strip().splitlines()[0]:.200} Give a state dict of plain tensors, "
+            f"Cannot read {source}: {reason:.200}. Give a state dict of plain tensors, "
             "saved by torch.save or safetensors, or a torch.distributed.checkpoint folder."
         ) from None
 
 
-def _tables_in(state: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    for key, value in state.items() if isinstance(state, dict) else []:
-        if isinstance(value, torch.Tensor) and _KEY.fullmatch(str(key)):
-            yield key, value
-        yield from _tables_in(value)
+def _tables_of(source: Path, spare: Path) -> Iterator[StoredTable]:
+    with _reading(source):
+        yield from stored_tables(source, spare)
 
 
-def _on_disk(path: Path, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """Zeros."""
+def _on_disk(path: Path, shape: Sequence[int]) -> torch.Tensor:
+    """A tensor of zeros that lies in a file."""
     path.unlink(missing_ok=True)
     if not math.prod(shape):
-        return torch.zeros(*shape, dtype=dtype)
-    return torch.from_file(str(path), shared=True, size=math.prod(shape), dtype=dtype).view(*shape)
+        return torch.zeros(*shape)
+    return torch.from_file(str(path), shared=True, size=math.prod(shape)).view(*shape)
 
 
-def _write_table(weights: torch.Tensor, path: Path) -> None:
-    if weights.ndim != 2 or not weights.is_floating_point():
-        raise InputError(f"The table {path.stem!r} is not a matrix of floats. Give the model before it is quantised.")
-    dim = weights.shape[1]
+def _write_table(table: StoredTable, source: Path, path: Path) -> None:
+    if len(table.shape) != 2 or not table.shape[1] or not table.dtype.is_floating_point:
+        raise InputError(f"The table {table.name!r} is not a matrix of floats. Give the model before it is quantised.")
+    rows, dim = table.shape
     schema = pa.schema({"id": pa.int64(), "embedding": pa.list_(pa.float32(), dim)})
     chunk = _CHUNK_NUMBERS // dim + 1
     with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
-        for start in range(0, len(weights), chunk):
-            part = weights[start : start + chunk].detach().float().numpy()
+        for start in range(0, rows, chunk):
+            with _reading(source):
+                part = table.read(start, min(start + chunk, rows))
             vectors = pa.FixedSizeListArray.from_arrays(part.ravel(), dim)
             writer.write_table(pa.table([np.arange(start, start + len(part)), vectors], schema=schema))
 

@@ -1,16 +1,25 @@
+import os
+import subprocess
+import sys
+from itertools import pairwise, product
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
 from app.errors import InputError
 from app.serving.torchrec_tables import export_tables, import_tables
 from app.serving.trained import Trained
 from tests.support.clicks import write
 from tests.support.ranks import train
+from tests.support.servers import environment
 
 
 @pytest.mark.parametrize("kind", ["state.pt", "folder"])
@@ -68,3 +77,97 @@ def test_what_is_not_a_state_dict_of_tables_is_refused(tmp_path, content, messag
     with pytest.raises(InputError, match=message):
         import_tables(tmp_path / "a.pt", f"{tmp_path}/out", tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["a.pt"]
+
+
+def save_in_shards(state, folder):
+    """As four ranks would, each with a corner of every table."""
+
+    class Corners(dcp.DefaultSavePlanner):
+        def create_local_plan(self):
+            items = []
+            for key, table in state.items():
+                for (top, bottom), (left, right) in product(*(pairwise([0, n // 3, n]) for n in table.shape)):
+                    chunk = dcp.ChunkStorageMetadata(torch.Size([top, left]), torch.Size([bottom - top, right - left]))
+                    data = TensorWriteData(chunk, TensorProperties(table.dtype), table.shape)
+                    items.append(
+                        dcp.WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
+                    )
+            return dcp.SavePlan(items, planner_data={})
+
+        def resolve_data(self, item):
+            (top, left), (rows, columns) = item.tensor_data.chunk.offsets, item.tensor_data.chunk.sizes
+            return state[item.index.fqn][top : top + rows, left : left + columns].clone()
+
+    dcp.save(state, checkpoint_id=folder, planner=Corners(), no_dist=True)
+
+
+SAVERS = {
+    "a.pt": lambda state, path: torch.save({"epoch": 3, "bias": torch.ones(5), "model": state}, path),
+    "a.safetensors": lambda state, path: save_file({key: table.contiguous() for key, table in state.items()}, path),
+    "folder": lambda state, path: dcp.save(state, checkpoint_id=path, no_dist=True),
+    "shards": save_in_shards,
+}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("kind", SAVERS)
+def test_tables_of_any_type_and_layout_are_put_together_from_pieces(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("app.serving.torchrec_tables._CHUNK_NUMBERS", 40)
+    tables = {
+        "view": torch.randn(60, 9)[7:50, 2:8],  # TorchRec's tables are views of one buffer.
+        "transposed": torch.randn(6, 31).T,
+        "half": torch.randn(20, 4).half(),
+        "brain": torch.randn(23, 3).bfloat16(),
+        "double": torch.randn(9, 50).double(),
+    }
+    SAVERS[kind]({f"embedding_bags.{name}.weight": table for name, table in tables.items()}, tmp_path / kind)
+    settings = import_tables(tmp_path / kind, f"{tmp_path}/out", tmp_path)
+    for name, table in tables.items():
+        assert (settings[name]["rows"], settings[name]["dim"]) == table.shape
+        expected = {"id": list(range(len(table))), "embedding": table.float().tolist()}
+        assert pq.read_table(settings[name]["init_from"]).to_pydict() == expected
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("kind", SAVERS)
+def test_a_source_that_is_cut_short_is_refused(tmp_path, kind):
+    SAVERS[kind]({"embedding_bags.a.weight": torch.ones(900, 9)}, tmp_path / kind)
+    (file,) = list((tmp_path / kind).glob("*.distcp")) or [tmp_path / kind]
+    os.truncate(file, file.stat().st_size - 5000)
+    with pytest.raises(InputError, match=f"Cannot read .*{kind}"):
+        import_tables(tmp_path / kind, f"{tmp_path}/out", tmp_path)
+
+
+def test_a_state_dict_that_another_tool_has_zipped_again_is_refused_and_not_misread(tmp_path):
+    torch.save({f"embedding_bags.{name}.weight": torch.ones(90, 9) for name in "ab"}, tmp_path / "a.pt")
+    with ZipFile(tmp_path / "a.pt") as original, ZipFile(tmp_path / "b.pt", "w") as again:
+        for name in original.namelist():
+            again.writestr(name, original.read(name))
+    with pytest.raises(InputError, match=r"Save it again with torch\.save"):
+        import_tables(tmp_path / "b.pt", f"{tmp_path}/out", tmp_path)
+
+
+WITH_LITTLE_MEMORY = """
+import pathlib, resource, psutil
+from app.serving import torchrec_tables
+torchrec_tables._CHUNK_NUMBERS, here = 2**17, pathlib.Path()
+sources = ["a.pt", "a.safetensors", "folder"]
+for source in sources:  # Libraries, threads and allocators take their share first.
+    torchrec_tables.import_tables(here / "small" / source, f"small/{source}.out", here)
+resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**26, resource.RLIM_INFINITY))
+for source in sources:
+    try:
+        print(torchrec_tables.import_tables(here / source, f"{source}.out", here)["a"]["rows"])
+    except Exception as error:
+        print(error)
+"""
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_table_that_is_twice_the_memory_that_the_process_may_take_is_imported(tmp_path):
+    (tmp_path / "small").mkdir()
+    for kind in ("a.pt", "a.safetensors", "folder"):
+        SAVERS[kind]({"embedding_bags.a.weight": torch.ones(2**12, 128)}, tmp_path / "small" / kind)
+        SAVERS[kind]({"embedding_bags.a.weight": torch.ones(2**18, 128)}, tmp_path / kind)
+    command, variables = [sys.executable, "-c", WITH_LITTLE_MEMORY], environment(OMP_NUM_THREADS="1")
+    assert subprocess.check_output(command, cwd=tmp_path, env=variables, text=True).splitlines() == [str(2**18)] * 3
