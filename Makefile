@@ -29,7 +29,7 @@ $(VENV)/test-tools: $(VENV)/installed
 	if ! command -v weed && command -v micromamba; then \
 		micromamba create --quiet --yes --prefix $(abspath $(VENV))/s3 --channel conda-forge seaweedfs; fi
 	if ! command -v azurite-blob && command -v npm; then \
-		npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(abspath $(VENV))/azure azurite@3.37.0; fi
+		npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(abspath $(VENV))/azure azurite@3.35.0; fi
 	touch $@
 
 test-tools: $(VENV)/test-tools $(VENV)/torchrec-installed

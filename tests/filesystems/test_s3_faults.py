@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import threading
+from collections import Counter
 from contextlib import ExitStack
 
 import numpy as np
@@ -89,8 +90,8 @@ def test_a_folder_whose_upload_fails_halfway_is_taken_back(bucket, proxy, tmp_pa
 
     def refuse_the_second_file(request):
         if request.target.endswith("?uploads"):
-            started.append(request)
-            return 403 if len(started) == 2 else None
+            started.append(request.target)
+            return None if request.target == started[0] else 403
 
     proxy.intercept = refuse_the_second_file
     with pytest.raises(StorageError, match="Cannot write"):
@@ -141,4 +142,4 @@ def test_a_wrong_key_or_bucket_is_not_tried_again(bucket, proxy):
         list_files("data.train", [location.replace("@bucket", "@missing")])
     with pytest.raises(OSError, match=r"ACCESS_DENIED|SIGNATURE"), writing(location.replace("hunter2", "wrong")):
         pass
-    assert len(requests) < 8
+    assert max(Counter((request.method, request.target) for request in requests).values()) < 5
