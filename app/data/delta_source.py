@@ -8,12 +8,19 @@ import pyarrow as pa
 from app.config.data import DataConfig
 from app.data.columns import Column, find_routes
 from app.data.delta_tables import TablePart
+from app.data.formats.detect import open_source
+from app.data.formats.source import Source
 from app.data.formats.typed import Parquet
-from app.data.listed import explaining_vacuum
+from app.data.listed import explaining_vacuum, part_of
 from app.data.parquet_layout import Layout
 from app.data.records import Records
 
 _ROWS = 8192
+
+
+def open_listed(path: str, data: DataConfig, expected: Sequence[str]) -> Source:
+    """Like `open_source`, for a path from `list_files`, which may belong to a Delta table."""
+    return DeltaSource(path, data, part) if (part := part_of(path)) else open_source(path, data, expected)
 
 
 class DeltaSource(Parquet):

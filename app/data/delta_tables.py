@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +28,7 @@ class TableVersion(NamedTuple):
         return f"version {self.number} of the Delta table {self.root}"
 
     def is_at(self, root: str) -> bool:
-        return self.root == without_credentials(root).rstrip("/")
+        return unquote(self.root) == unquote(without_credentials(root).rstrip("/"))
 
     @property
     def has_moved(self) -> bool:

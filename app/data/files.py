@@ -11,10 +11,9 @@ import numpy as np
 from app.config.data import DataConfig
 from app.data.columns import Column
 from app.data.conversion import Copy, convert
-from app.data.delta_source import DeltaSource
+from app.data.delta_source import open_listed
 from app.data.file_threads import map_files
 from app.data.fingerprints import Seal
-from app.data.formats.detect import open_source
 from app.data.formats.json_lines import JsonLines
 from app.data.formats.source import Source
 from app.data.formats.typed import Parquet
@@ -70,8 +69,7 @@ def _has_header(file: _File) -> bool:
 
 def _inspect(path: str, columns: Sequence[Column], data: DataConfig) -> _File:
     """Reads the file's header or footer, which for Parquet gives its row groups too."""
-    part, groups = part_of(path), []
-    source = DeltaSource(path, data, part) if part else open_source(path, data, [column.name for column in columns])
+    source, groups = open_listed(path, data, [column.name for column in columns]), []
     if isinstance(source, Parquet):
         with explaining_vacuum(path):
             seal, layout = seal_of(path) or Seal.quick(path), Layout(path, columns)

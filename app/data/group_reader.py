@@ -75,7 +75,7 @@ class GroupReader:
                     arrays[column.field] = pa.repeat(value, count)
                 elif column.optional:
                     arrays.pop(column.field, None)
-                else:
+                elif column.field not in arrays:
                     arrays[column.field] = pa.nulls(count)
             elif column.role == "ids" and integers.get(column.field):
                 arrays[column.field] = map_elements(arrays[column.field], _without_gaps)

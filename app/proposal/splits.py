@@ -1,6 +1,7 @@
 """Finds the training and eval parts of a folder by their names, such as `clicks_train.csv` and `valid/`."""
 
 import fnmatch
+import logging
 import re
 from collections.abc import Sequence
 from glob import has_magic
@@ -11,10 +12,10 @@ from pyarrow import fs
 from app.config.convert import to_location
 from app.config.data import DataConfig
 from app.data.columns import Column, Names
+from app.data.delta_source import open_listed
 from app.data.discovery import list_files
-from app.data.formats.detect import open_source
 from app.data.globs import is_hidden
-from app.data.listed import folder_value, part_of
+from app.data.listed import folder_value
 from app.data.read_errors import reading
 from app.data.table_folders import child_of
 from app.filesystems import locate
@@ -56,10 +57,13 @@ def find_splits(location: str) -> tuple[list[str], list[list[str]]]:
 def has_labels(locations: Sequence[str], data: DataConfig) -> bool:
     """Whether a part can be evaluated on. A competition's test file cannot."""
     path = list_files("DATA", [to_location(locations[0])])[0]
-    part = part_of(path)
-    names = Names(path, part.table.schema.names if part else open_source(path, data, data.labels).names())
-    labels = [Column(label, "--label", "raw") for label in data.labels]
-    return all(names.alike(label) or folder_value(path, label) is not None for label in labels)
+    # Text without a header may leave out a label only if none is expected.
+    names = Names(path, open_listed(path, data, [] if data.columns else data.labels).names())
+    for label in (Column(name, "--label", "raw") for name in data.labels):
+        if not names.alike(label) and folder_value(path, label) is None:
+            logging.getLogger(__name__).info("Leaving out %s, which has no column %r.", locations[0], label.name)
+            return False
+    return True
 
 
 def _names_in(folder: str) -> list[str]:

@@ -56,7 +56,7 @@ def bytes_read():
 
 def test_a_byte_that_changes_in_the_middle_of_a_large_csv_stops_the_resume(tmp_path):
     tree = config_of(path := write_large(tmp_path / "clicks.csv"), tmp_path / "run")
-    train(tree)
+    train(tree, f"run.dir={tmp_path}/run")
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(tree))
     before = fingerprint(str(path))
     assert fingerprint(str(write_large(path, middle=7))) == before
@@ -66,7 +66,7 @@ def test_a_byte_that_changes_in_the_middle_of_a_large_csv_stops_the_resume(tmp_p
 
 @pytest.mark.ray
 def test_a_parquet_file_that_is_replaced_during_the_run_stops_it(tmp_path):
-    """The user's model replaces it, once a worker has built that model."""
+    """The user's model replaces it when it first runs, with one that has the same row groups."""
     for name, label in (("clicks", 0), ("other", 1)):
         pq.write_table(pa.table({"y": [label] * 5000, "id": range(5000)}), tmp_path / f"{name}.parquet", 500)
     (tmp_path / "replacing.py").write_text(
@@ -74,7 +74,7 @@ def test_a_parquet_file_that_is_replaced_during_the_run_stops_it(tmp_path):
         "from tests.support.models import Smooth\n"
         "class Model(Smooth):\n"
         "    def forward(self, *inputs):\n"
-        f"        if 'RAY_JOB_ID' in os.environ and os.path.exists({f'{tmp_path}/other.parquet'!r}):\n"
+        f"        if os.path.exists({f'{tmp_path}/other.parquet'!r}):\n"
         f"            os.replace({f'{tmp_path}/other.parquet'!r}, {f'{tmp_path}/clicks.parquet'!r})\n"
         "        return super().forward(*inputs)\n"
     )

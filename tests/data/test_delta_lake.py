@@ -15,6 +15,9 @@ from pyarrow import fs
 
 from app.checkpoint.data_files import DataFile, find_training_files
 from app.config import build_config
+from app.data.columns import Column
+from app.data.delta_source import open_listed
+from app.data.discovery import list_files
 from app.data.fingerprints import fingerprint
 from app.data.ids import to_ids
 from app.errors import InputError
@@ -156,6 +159,16 @@ def test_mapped_columns_follow_renames_and_drops(tmp_path, mode):
     assert by_id(table / "day=1", "new") == {1: [[12]]}
     with pytest.raises(InputError, match="has no column 'old'"):
         by_id(table, "old")
+
+
+def test_one_pass_over_a_listed_file_has_the_table_s_names_partitions_and_deletes(tmp_path):
+    mapped = {"delta.columnMapping.mode": "name"}
+    write_deltalake(table := tmp_path / "table", rows(0, 9).take([0, 3, 6]), partition_by=["day"], configuration=mapped)
+    delete_by_vector(table, actions(table, "add")[0], [1], also=["columnMapping"])
+    source = open_listed(list_files("DATA", [str(table)])[0], build_config(config_of(table)).data, [])
+    columns = [Column(name, "DATA", "raw") for name in source.names()]
+    (records,) = source.read(columns)
+    assert {x.name: records[x].to_pylist() for x in columns} == {"id": [0, 6], "y": [0, 0], "day": [0, 0]}
 
 
 def test_a_shallow_clone_reads_the_files_of_its_source(table, tmp_path):

@@ -51,5 +51,11 @@ def test_a_competition_s_test_file_without_labels_is_neither_trained_nor_evaluat
     assert proposed(tmp_path, ["train.csv", "test.csv"], unlabelled=["test.csv"]) == ("DATA/train.csv", None)
 
 
+def test_nor_is_it_if_the_files_have_no_header(tmp_path):
+    (tmp_path / "train.txt").write_text("".join(f"{x % 2}\tu{x % 7}\ti{x % 5}\n" for x in range(60)))
+    (tmp_path / "test.txt").write_text("u1\ti1\nu2\ti2\n")
+    assert proposed(tmp_path, []) == ("DATA/train.txt", None)
+
+
 def test_eval_data_that_is_given_stands(tmp_path):
     assert proposed(tmp_path, ["a_train.csv", "a_test.csv"], evaluation=["later"]) == ("DATA/a_train.csv", "later")

@@ -22,13 +22,16 @@ def commit(table, *changes):
     (table / f"_delta_log/{version:020d}.json").write_text("\n".join(map(json.dumps, changes)))
 
 
-def requiring(feature):
-    features = {"readerFeatures": [feature], "writerFeatures": [feature]}
+def requiring(*names):
+    features = {"readerFeatures": names, "writerFeatures": names}
     return {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}}
 
 
-def delete_by_vector(table, added, rows):
-    """Marks up to 4,096 of the first 65,536 rows of a file as deleted, in a Roaring bitmap beside it."""
+def delete_by_vector(table, added, rows, also=()):
+    """Marks up to 4,096 of the first 65,536 rows of a file as deleted, in a Roaring bitmap beside it.
+
+    `also` are the other features that the table requires.
+    """
     bitmap = struct.pack(f"<IQIIIHHI{len(rows)}H", 1681511377, 1, 0, 12346, 1, 0, len(rows) - 1, 16, *sorted(rows))
     name = uuid.uuid4()
     content = b"\1" + struct.pack(">I", len(bitmap)) + bitmap + struct.pack(">I", zlib.crc32(bitmap))
@@ -41,7 +44,7 @@ def delete_by_vector(table, added, rows):
         "cardinality": len(rows),
     }
     removed = {"path": added["path"], "dataChange": True, "deletionTimestamp": 0}
-    commit(table, requiring("deletionVectors"), {"remove": removed}, {"add": added | {"deletionVector": vector}})
+    commit(table, requiring("deletionVectors", *also), {"remove": removed}, {"add": added | {"deletionVector": vector}})
 
 
 def change_schema(table, change):
