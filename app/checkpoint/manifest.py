@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from app.checkpoint.data_files import DataFile
+from app.checkpoint.manifest_checks import check_manifest
+from app.checkpoint.shapes import MalformedError, check_shape, require
 from app.config.fitted import Fitted
 from app.errors import InputError
 from app.storage.layout import RowLayout
@@ -170,24 +172,14 @@ class Manifest:
 
     @staticmethod
     def decode(content: bytes, name: str, shown: str) -> "Manifest":
+        """Reads any version so far. Raises DamageError, whatever is wrong with the content."""
         try:
-            whole = json.loads(content)
-            if whole["version"] > VERSION:
-                raise InputError(
-                    f"{shown} has checkpoint format version {whole['version']}, and this Embank reads up to "
-                    f"{VERSION}. Upgrade Embank."
-                )
-            body = whole["checkpoint"]
-            if whole["version"] < 1 or whole["sha256"] != _digest(body):
-                raise DamageError(name, "its checksum does not match")
-        except (ValueError, KeyError, TypeError):
+            body = _verified(json.loads(content), name, shown)
+        except MalformedError as error:
+            raise DamageError(name, f"its {str(error).removeprefix('.')[:200]} is not valid") from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise DamageError(name, "it is not a whole manifest") from None
-        if whole["version"] == 1:
-            _give_tables_their_own_rule(body["settings"])
-        # In version 1, the checksum names the model.
-        descent = body.get("descent", {"attempts": [(whole["sha256"][:16], body["history"]["step"])]})
-        if whole["version"] == 2 and descent["source"]:
-            descent["way_to_source"] = way_between(body["config"]["run"]["dir"], descent["source"])
+        descent = body["descent"]
         return Manifest(
             **{
                 **body,
@@ -202,6 +194,26 @@ class Manifest:
                 ],
             }
         )
+
+
+def _verified(whole: dict[str, Any], name: str, shown: str) -> dict[str, Any]:
+    """Returns a manifest's body in the form of this version."""
+    require(type(version := whole["version"]) is int and version >= 1, "version")
+    if version > VERSION:
+        raise InputError(
+            f"{shown} has checkpoint format version {version}, and this Embank reads up to {VERSION}. Upgrade Embank."
+        )
+    body = whole["checkpoint"]
+    if whole["sha256"] != _digest(body):
+        raise DamageError(name, "its checksum does not match")
+    if version == 1:
+        _give_tables_their_own_rule(body["settings"])
+        body["descent"] = {"attempts": [[whole["sha256"][:16], body["history"]["step"]]]}  # The checksum names it.
+    check_shape(Manifest, body, "")
+    check_manifest(body)
+    if version == 2 and (source := body["descent"].get("source")):
+        body["descent"]["way_to_source"] = way_between(body["config"]["run"]["dir"], source)
+    return body
 
 
 def _give_tables_their_own_rule(settings: dict[str, Any]) -> None:

@@ -44,12 +44,8 @@ def read_rows(
     """Checked records, a chunk at a time. `wanted` takes tables and partitions, and says which to read."""
     record = file.record
     first_record = file.bytes - file.records * record.itemsize
-    head = _read_exactly(folder, file, 0, first_record)
-    count = (first_record - _HEADER.size) // _ENTRY.itemsize
-    if _HEADER.unpack_from(head) != (_MAGIC, _VERSION, record.itemsize, count, zlib.crc32(head[_HEADER.size :])):
-        raise DamageError(file.name, "its directory's checksum does not match")
-    entries = np.frombuffer(head, _ENTRY, offset=_HEADER.size)
-    chosen = np.ones(count, bool) if wanted is None else wanted(entries["table"], entries["partition"])
+    entries = _read_directory(folder, file, first_record)
+    chosen = np.ones(len(entries), bool) if wanted is None else wanted(entries["table"], entries["partition"])
     starts = np.concatenate([[0], np.cumsum(entries["records"], dtype=np.int64)])
     edges = starts[np.flatnonzero(np.diff(chosen, prepend=False, append=False))].tolist()
     chunk = max(1, _READ_BYTES // record.itemsize)
@@ -61,7 +57,25 @@ def read_rows(
             if (wrong := checksums(records) != records["checksum"]).any():
                 byte = offset + wrong.argmax() * record.itemsize
                 raise DamageError(file.name, f"the checksum of the row at byte {byte} does not match")
+            if not np.isin(records["table"], file.tables).all():
+                raise DamageError(file.name, "it holds rows of a table that its manifest does not name")
             yield records
+
+
+def _read_directory(folder: Folder, file: RowFile, size: int) -> np.ndarray:
+    """`size` is the bytes before the first record."""
+    count, rest = divmod(size - _HEADER.size, _ENTRY.itemsize)
+    if rest or not 0 < count <= file.records:
+        raise DamageError(file.name, "its manifest gives it an impossible size")
+    head = _read_exactly(folder, file, 0, size)
+    if _HEADER.unpack_from(head) != (_MAGIC, _VERSION, file.record.itemsize, count, zlib.crc32(head[_HEADER.size :])):
+        raise DamageError(file.name, "its directory's checksum does not match")
+    entries = np.frombuffer(head, _ENTRY, offset=_HEADER.size)
+    span = [entries["partition"].min(), entries["partition"].max()]
+    described = np.unique(entries["table"]).tolist(), span, entries["records"].sum(dtype=np.int64)
+    if described != (file.tables, file.partitions, file.records):
+        raise DamageError(file.name, "its directory does not match its manifest")
+    return entries
 
 
 def _read_exactly(folder: Folder, file: RowFile, start: int, size: int) -> bytes:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from app.checkpoint.archive import Archive
@@ -81,7 +81,7 @@ def test_a_warm_start_scores_as_before_in_any_order(source, days, model):
     tree, first = source(model)
     before = scores(first, days[1])
 
-    @settings(max_examples=8)
+    @settings(max_examples=8, phases=[Phase.generate])  # Shrinking would train hundreds of times.
     @given(st.data())
     def check(data):
         with tempfile.TemporaryDirectory() as second:

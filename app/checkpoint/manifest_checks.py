@@ -1,0 +1,121 @@
+"""Checks that the parts of a manifest agree. Its checksum shows only that it is as something wrote it."""
+
+import re
+from typing import Any
+
+from app.checkpoint.resumable import BAD_ROWS, completed
+from app.checkpoint.shapes import check_shape, require
+from app.config import Config
+from app.config.convert import settings as config_keys
+from app.config.data import MAX_VECTOR
+from app.embedding.optimizers import moments
+from app.embedding.shard import COUNTERS
+from app.hashing import PARTITIONS
+from app.storage.layout import UNTRAINED, RowLayout
+
+_MOST_STEPS, _MOST_COUNTED = 2**31 - 1, 2**63 - 1  # A row holds its step in 32 bits.
+_FIELDS = dict(config_keys())
+# Settings that are stored in another form than the config's.
+_STORED_AS = {"tables": list[str], BAD_ROWS: int, "tables.*.hash": bool | int, "tables.*.init_from": list[str]}
+_SINCE_VERSION_1 = (
+    *("run.seed", "data.label", "data.dense", "data.transforms", "model.name", "model.options"),
+    *("train.batch_size", "train.optimizer"),
+)
+_IN_TABLE_SINCE_VERSION_1 = ("dim", "features", "weights", "pooling", "frozen", "optimizer", "dtype", "init_from")
+_COUNTED_SINCE_VERSION_1 = {"rows", "lookups", "evictions", "ssd_read_bytes", "ssd_write_bytes"}
+
+
+def check_manifest(body: dict[str, Any]) -> None:
+    """Raises MalformedError. `body` is the stored form of a manifest, whose fields have their types already."""
+    require(re.fullmatch(r"\w{1,100}", body["run"], re.ASCII), "run")  # It becomes part of file names.
+    settings = body["settings"]
+    _check_settings(settings)
+    tables, step = settings["tables"], body["history"].get("step", 0)
+    _check_history(body["history"], tables)
+    _check_descent(body["descent"], step)
+    _check_fitted(body.get("fitted", {}))
+    if config := body.get("config"):
+        _check_config(config, tables)
+    require(body["data"], "data")
+    require(body["layers"], "layers")
+    for layer in body["layers"]:
+        require(0 < layer["step"] <= step, "layers.step")
+        for file in layer["files"]:
+            _check_row_file(file, settings)
+    for file in body.get("counters", []):
+        require(file["table"] in tables, "counters.table")
+    for file in (body["dense"], *body.get("counters", [])):
+        _check_file(file)
+
+
+def _check_settings(settings: dict[str, Any]) -> None:
+    check_shape(list[str], tables := settings.get("tables"), "settings.tables")
+    require(tables and len(set(tables)) == len(tables), "settings.tables")
+    in_tables = [f"tables.{name}.{key}" for name in settings["tables"] for key in _IN_TABLE_SINCE_VERSION_1]
+    for key in (*_SINCE_VERSION_1, *in_tables):
+        require(settings.get(key) is not None, f"settings.{key}")
+    for key, value in completed(settings).items():
+        general = f"tables.*.{key.rpartition('.')[2]}" if key.startswith("tables.") else key
+        if general in _STORED_AS:
+            check_shape(_STORED_AS[general], value, f"settings.{key}")
+        elif field := _FIELDS.get(general):
+            check_shape(field.type, value, f"settings.{key}")
+            require(type(value) is not int or field.metadata["limits"].allow(value), f"settings.{key}")
+
+
+def _check_history(history: dict[str, Any], tables: list[str]) -> None:
+    require(0 < history.get("step", 0) <= _MOST_STEPS, "history.step")
+    require(0 <= history.get("samples", 0) <= _MOST_COUNTED, "history.samples")
+    require(history.get("losses"), "history.losses")
+    require(history.get("tables", {}).keys() == set(tables), "history.tables")
+    for counts in history["tables"].values():
+        require(_COUNTED_SINCE_VERSION_1 <= counts.keys() <= set(COUNTERS), "history.tables")
+        require(all(abs(count) <= _MOST_COUNTED for count in counts.values()), "history.tables")
+    for result in history.get("evaluations", []):
+        for name, kind in (("step", int), ("best", bool), ("metrics", dict[str, Any])):
+            check_shape(kind, result.get(name), f"history.evaluations.{name}")
+
+
+def _check_descent(descent: dict[str, Any], step: int) -> None:
+    require(descent.get("attempts"), "descent.attempts")
+    require(0 <= descent.get("first_step", 0) < step, "descent.first_step")
+    for key in ("created", "expired"):
+        require(all(UNTRAINED <= own <= step for own in descent.get(key, {}).values()), f"descent.{key}")
+
+
+def _check_fitted(fitted: dict[str, Any]) -> None:
+    widths = fitted.get("widths", {})
+    require(all(0 < width <= MAX_VECTOR for width in widths.values()), "fitted.widths")
+    for column, own in fitted.get("moments", {}).items():
+        sizes = {len(own.get(name, [])) for name in ("mean", "deviation")}
+        require(sizes <= {1, widths.get(column, 1)} and 0 not in own["deviation"], f"fitted.moments.{column}")
+
+
+def _check_config(config: dict[str, Any], tables: list[str]) -> None:
+    check_shape(Config, config, "config")
+    require(config["tables"].keys() == set(tables), "config.tables")
+    require(config.get("run", {}).get("dir"), "config.run.dir")
+    require({"eval", "group", "delimiter"} <= config["data"].keys(), "config.data")
+    require(all({"rows", "hash"} <= table.keys() for table in config["tables"].values()), "config.tables")
+
+
+def _check_row_file(file: dict[str, Any], settings: dict[str, Any]) -> None:
+    _check_file(file)
+    key, tables, dtype = f"entry of {file['name']}", settings["tables"], file.get("dtype", "float32")
+    require(file["tables"] and all(0 <= number < len(tables) for number in file["tables"]), key)
+    for number in file["tables"]:
+        dim, frozen, optimizer, own_dtype = (
+            settings[f"tables.{tables[number]}.{name}"] for name in ("dim", "frozen", "optimizer", "dtype")
+        )
+        state = 0 if frozen else sum(moments(optimizer, dim))
+        require((file["dim"], file["state"], dtype) == (dim, state, own_dtype), key)
+    require(len(span := file["partitions"]) == 2 and 0 <= span[0] <= span[1] < PARTITIONS, key)
+    require(
+        0 < file["records"] * RowLayout(file["dim"], file["state"], dtype=dtype).whole.itemsize < file["bytes"], key
+    )
+
+
+def _check_file(file: dict[str, Any]) -> None:
+    """A name never leads out of the run's folder."""
+    require(re.fullmatch(r"files/\w[\w.-]{0,200}", file["name"], re.ASCII), "name of a file")
+    require(0 <= file["bytes"] <= _MOST_COUNTED, f"entry of {file['name']}")
