@@ -2,16 +2,18 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
 from collections import Counter
 from contextlib import suppress
 from functools import partial
+from statistics import median
 
 import psutil
 
-from benchmarks.runs import embank
+from benchmarks.runs import embank, watch
 from benchmarks.workload import Workload
 
 SUMMING = "model={name: 'benchmarks.scale:Summing'}"
@@ -66,6 +68,24 @@ def logging(folder, steps, repeats):
     # All of the driver's time counts. The processes that carry the metrics are there whether or not anything is logged.
     cost = many["driver"] + sum(max(many[role] - few[role], 0) for role in _CARRIERS.values())
     yield "Logging 200 tables", "under 2% of the machine", f"{cost:.1%} (beside one table: {parts})"
+
+
+def outage(folder, steps, repeats):
+    """The rate beside a tracking server that takes connections and never answers, over that with a SQLite file."""
+    workload = Workload(rows=(40_000,) * 8, hot=(4,) * 8)
+    data = workload.write(folder / "clicks.parquet", steps)
+
+    def rate(name, *overrides):
+        (run := folder / name).mkdir()
+        (run / "run.yaml").write_text(json.dumps(workload.config(data, run)))
+        watch(["train", run / "run.yaml", "cluster.device=cpu", *overrides], run)
+        return json.loads((run / "summary.json").read_text())["samples_per_second"]
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hanging = f"mlflow.tracking_uri=http://127.0.0.1:{silent.getsockname()[1]}"
+        ratios = [rate(f"hanging-{n}", hanging) / rate(f"working-{n}") for n in range(repeats)]
+    spread = f"from {min(ratios):.2f} to {max(ratios):.2f}"
+    yield "A tracking server that hangs", "no slower", f"{median(ratios):.2f} times the rate ({spread})"
 
 
 def starved(folder, steps, repeats):
