@@ -18,6 +18,7 @@ from app.config.fitted import Fitted
 from app.data.conversion import Copy
 from app.data.dataset import open_dataset
 from app.data.groups import RowGroup
+from app.data.overlap import pretrained_locations
 from app.models.build import build_model
 from app.planning.profile import Profile, take_profile
 from app.training.dense import load_model
@@ -64,7 +65,7 @@ def prepare_job(config: Config) -> Job:
     settings = fixed_settings(config)
     if last:
         check_settings(settings, last.settings, config.run_dir)
-    files = find_training_files(config.data, last.data if last else None, config.run_dir)
+    files = find_training_files(config.data, last.data if last else None, config.run_dir, pretrained_locations(config))
     dataset = open_dataset(replace(config, fitted=fitted), files.paths)
     config = dataset.config
     settings[BAD_ROWS] = dataset.skipped_train_rows

@@ -76,3 +76,9 @@ def test_bad_pretrained_rows_are_named(tree, tmp_path, ids, embedding, message):
     path = write(tmp_path / "bad.parquet", 2, id=ids, embedding=embedding)
     with pytest.raises(InputError, match=f"bad.parquet.*{message}"):
         train(tree, f"tables.user.init_from={path}")
+
+
+def test_pretrained_rows_inside_the_training_folder_are_not_samples(tmp_path):
+    write_clicks(tmp_path / "clicks.parquet", samples=24)
+    rows = write(tmp_path / "users.parquet", id=[1], embedding=[[0.5] * 4])
+    assert train(click_config(tmp_path), f"tables.user.init_from={rows}").summary.samples == 24
