@@ -1,19 +1,22 @@
 """Checks that the parts of a manifest agree. Its checksum shows only that it is as something wrote it."""
 
 import re
-from typing import Any
+from types import GenericAlias
+from typing import Any, get_type_hints
 
 from app.checkpoint.resumable import BAD_ROWS, completed
 from app.checkpoint.shapes import check_shape, require
 from app.config import Config
 from app.config.convert import settings as config_keys
 from app.config.data import MAX_VECTOR
+from app.data.delta_tables import TableVersion
 from app.embedding.optimizers import moments
 from app.embedding.shard import COUNTERS
 from app.hashing import PARTITIONS
 from app.storage.layout import UNTRAINED, RowLayout
 
 _MOST_STEPS, _MOST_COUNTED = 2**31 - 1, 2**63 - 1  # A row holds its step in 32 bits.
+_TABLE_VERSION = GenericAlias(tuple, tuple(get_type_hints(TableVersion).values()))
 _FIELDS = dict(config_keys())
 # Settings that are stored in another form than the config's.
 _STORED_AS = {"tables": list[str], BAD_ROWS: int, "tables.*.hash": bool | int, "tables.*.init_from": list[str]}
@@ -37,6 +40,9 @@ def check_manifest(body: dict[str, Any]) -> None:
     if config := body.get("config"):
         _check_config(config, tables)
     require(body["data"], "data")
+    for file in body["data"]:
+        if file.get("table"):
+            check_shape(_TABLE_VERSION, file["table"], "data.table")
     require(body["layers"], "layers")
     for layer in body["layers"]:
         require(0 < layer["step"] <= step, "layers.step")

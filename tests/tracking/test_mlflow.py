@@ -1,9 +1,7 @@
-import json
 import math
 import socket
 import threading
-import urllib.request
-from contextlib import contextmanager
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -20,6 +18,7 @@ from app.tracking.report import Report
 from app.tracking.series import Series, params_of, safe_name
 from app.training.checkpointing import Host
 from tests.support.clicks import click_config, write_clicks
+from tests.support.proxy import Proxy
 from tests.support.ranks import train
 from tests.support.servers import free_port, mlflow_server, wait_until
 
@@ -168,44 +167,18 @@ def test_a_run_trains_to_its_end_while_the_first_request_to_mlflow_still_hangs(t
     wait_until(lambda: "Cannot log" in caplog.text)
 
 
-@contextmanager
-def refusing_proxy(uri, refusal):
-    """Yields a URI in front of a server, and the bodies that it has refused. `refusal` gives a status for a body."""
-    refused = []
-
-    class Proxy(BaseHTTPRequestHandler):
-        def forward(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            if status := refusal(body.decode()):
-                refused.append(body.decode())
-                answer = json.dumps({"error_code": "INVALID_PARAMETER_VALUE"} if status == 400 else "no").encode()
-            else:
-                headers = {"Content-Type": "application/json"}
-                try:
-                    reply = urllib.request.urlopen(
-                        urllib.request.Request(uri + self.path, body or None, headers, method=self.command)
-                    )
-                except urllib.error.HTTPError as error:
-                    reply = error
-                status, answer = reply.status, reply.read()
-            self.wfile.write(b"HTTP/1.0 %d -\r\n\r\n%s" % (status, answer))
-
-        do_GET = do_POST = do_PUT = forward
-
-    with HTTPServer(("127.0.0.1", 0), Proxy) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", refused
-        server.shutdown()
-
-
 def test_what_a_server_refuses_for_good_is_lost_alone_with_one_warning(tmp_path, caplog):
     statuses = {"table/t/rows": 400, "tables.t.dim": 500, "secret.tag": 403, "NaN": 400}
 
-    def refusal(body):
+    bodies = []
+
+    def refusal(request):
+        bodies.append(body := request.body.decode())
         return next((status for word, status in statuses.items() if f'"{word}"' in body), None)
 
-    with mlflow_server(tmp_path, free_port()) as uri, refusing_proxy(uri, refusal) as (proxy, refused):
-        sink = sink_for(config_with(["t"], "mlflow.every_seconds=0"), proxy, "abc")
+    with mlflow_server(tmp_path, port := free_port()) as uri, ExitStack() as stack:
+        (proxy := Proxy(port, stack)).intercept = refusal
+        sink = sink_for(config_with(["t"], "mlflow.every_seconds=0"), f"http://127.0.0.1:{proxy.port}", "abc")
         sink.tag({"secret.tag": "a", "plain.tag": "b"})
         sink.send(started())
         for step in range(1, 41):
@@ -219,7 +192,7 @@ def test_what_a_server_refuses_for_good_is_lost_alone_with_one_warning(tmp_path,
     warnings = [record.message.partition(",")[0] for record in caplog.records if record.name.startswith("app")]
     lost = "param 'tables.t.dim'", "tag 'secret.tag'", "metric 'table/t/rows'", "metric 'eval/logloss'"
     assert warnings == [f"MLflow refuses the {what}" for what in lost]
-    assert sum("table/t/rows" in body for body in refused) < 40  # It is not tried again for every point.
+    assert sum("table/t/rows" in body for body in bodies) < 40  # It is not tried again for every point.
 
 
 def test_points_that_an_outage_pushes_out_of_the_queue_are_reported_once(monkeypatch, caplog):
