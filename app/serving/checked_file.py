@@ -43,12 +43,26 @@ def vector_bytes(vectors: pa.ChunkedArray, width: int) -> np.ndarray:
     return np.frombuffer(data or b"", np.uint8, len(whole) * width).reshape(-1, width)
 
 
+def group_rows(footer: pq.FileMetaData) -> np.ndarray:
+    """Return each row group's number of rows. Only a file without rows has an empty one, which is left out."""
+    rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+    return np.array(rows if any(rows) else [], np.int64)
+
+
+def vector_offset(footer: pq.FileMetaData, group: int, width: int) -> int:
+    """Return the byte at which a row group's vectors begin.
+
+    Call it only after the footer's checksum has matched, or those vectors have been read. Asked here about a column
+    whose entry is damaged, pyarrow aborts the process.
+    """
+    chunk = (entry := footer.row_group(group)).column(1)
+    return chunk.data_page_offset + chunk.total_compressed_size - entry.num_rows * width
+
+
 def vector_spans(footer: pq.FileMetaData, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row group's number of rows, and the byte at which its vectors begin."""
-    groups = [group for group in map(footer.row_group, range(footer.num_row_groups)) if group.num_rows]
-    rows = np.array([group.num_rows for group in groups], np.int64)
-    ends = [chunk.data_page_offset + chunk.total_compressed_size for chunk in (group.column(1) for group in groups)]
-    return rows, np.array(ends, np.int64) - rows * width
+    """Return `group_rows`, and each group's `vector_offset`."""
+    rows = group_rows(footer)
+    return rows, np.array([vector_offset(footer, group, width) for group in range(len(rows))], np.int64)
 
 
 def row_checksums(stored: np.ndarray) -> np.ndarray:
@@ -110,10 +124,9 @@ def _check_footer(parquet: pq.ParquetFile, table: Table, dtype: Precision, size:
     types = {"id": pa.string(), "embedding": vector_type(table.dim, dtype), "step": pa.int32()}
     for name, kind in (types | {id_column(table): pa.int64()}).items():
         _require(parquet.schema_arrow.field(name).equals(pa.field(name, kind, nullable=False)))
-    width = row_bytes(table.dim, dtype)
-    rows, offsets = vector_spans(parquet.metadata, width)
-    _require(rows.sum() == parquet.metadata.num_rows <= size // width)
-    _require(((rows > 0) & (offsets > 0) & (offsets + rows * width < size)).all())
+    _require(parquet.schema_arrow.names[:2] == ["id", "embedding"])
+    rows, width = group_rows(parquet.metadata), row_bytes(table.dim, dtype)
+    _require(bool((rows > 0).all()) and rows.sum() == parquet.metadata.num_rows <= size // width)
 
 
 def _require(holds: bool) -> None:

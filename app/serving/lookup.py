@@ -16,12 +16,14 @@ from app.copying import address_of
 from app.hashing import xxh64
 from app.jit import kernel
 from app.serving.checked_file import (
+    group_rows,
     id_column,
     open_checked,
     read_columns,
     row_bytes,
     row_checksums,
     vector_bytes,
+    vector_offset,
     vector_spans,
 )
 from app.serving.description import Precision, Table, damaged, files_of
@@ -48,26 +50,29 @@ class _File:
         self._path, self._width = folder / table.path(number), row_bytes(table.dim, dtype)
         self._open = functools.partial(open_checked, folder, table, number, dtype)
         with self._open() as parquet:
-            self._rows, self._offsets = vector_spans(parquet.metadata, self._width)
+            self._rows = group_rows(parquet.metadata)
             index = read_columns(parquet, [id_column(table), *(["checksum"] if table.has_checksums else [])])
+            self._ids, self._checksums = _own_pages(len(index), np.int64), _own_pages(len(index), np.uint32)
+            self._ids[:] = index[id_column(table)].to_numpy()
+            if table.has_checksums:
+                self._checksums[:] = index["checksum"].to_numpy()
+                self._offsets, self._unread = vector_spans(parquet.metadata, self._width)[1], set()
+            else:
+                self._offsets, self._unread = np.zeros_like(self._rows), set(range(len(self._rows)))
         self._firsts = np.cumsum(self._rows) - self._rows
-        self._ids, self._checksums = _own_pages(len(index), np.int64), _own_pages(len(index), np.uint32)
-        self._ids[:] = index[id_column(table)].to_numpy()
         if (self._ids[1:] <= self._ids[:-1]).any():
             raise damaged(self._path)
-        if table.has_checksums:
-            self._checksums[:] = index["checksum"].to_numpy()
-        self._without_checksums = set() if table.has_checksums else set(range(len(self._rows)))
 
     def _make_checksums(self, groups: np.ndarray) -> None:
         """Version 1 stores only a checksum for each row group's page, so that is read whole when it is first used."""
         with _MAKING_CHECKSUMS:
-            for group in self._without_checksums.intersection(groups.tolist()):
+            for group in self._unread.intersection(groups.tolist()):
                 with self._open() as parquet:
                     vectors = parquet.read_row_group(group, ["embedding"], use_threads=False)["embedding"]
                     stored = vector_bytes(vectors, self._width).reshape(self._rows[group], self._width)
+                    self._offsets[group] = vector_offset(parquet.metadata, group, self._width)
                 self._checksums[self._firsts[group] :][: len(stored)] = row_checksums(stored)
-                self._without_checksums.remove(group)
+                self._unread.remove(group)
 
     def read(self, ids: np.ndarray, places: np.ndarray, stored: np.ndarray) -> np.ndarray:
         """Reads into `stored[places]`, for the ids that it has. Returns those places."""
@@ -76,7 +81,7 @@ class _File:
         found = found[self._ids[rows[found]] == ids[found]]
         rows, places = rows[found], places[found]
         groups = np.searchsorted(self._firsts, rows, "right") - 1
-        if self._without_checksums:
+        if self._unread:
             self._make_checksums(groups)
         offsets = self._offsets[groups] + (rows - self._firsts[groups]) * self._width
         try:

@@ -141,5 +141,7 @@ def read_file(folder: Path, table: Table, number: int, dtype: Precision) -> Rows
 
 def check_file(folder: Path, table: Table, number: int, dtype: Precision) -> None:
     """Raises what reading the file whole, or any row of it by its offset, would raise."""
-    if not _lie_at_their_offsets(path := folder / table.path(number), read_file(folder, table, number, dtype).stored):
-        raise damaged(path)
+    path, stored = folder / table.path(number), read_file(folder, table, number, dtype).stored
+    with open_checked(folder, table, number, dtype):
+        if not _lie_at_their_offsets(path, stored):
+            raise damaged(path)

@@ -112,6 +112,13 @@ def test_a_damaged_delta_or_base_is_not_applied(exported, tmp_path, version):
         path.write_bytes(whole)
 
 
+def test_a_footer_on_which_pyarrow_would_abort_is_named(tmp_path):
+    export = shutil.copytree(VERSION_1 / "whole", tmp_path / "copy")
+    flip(path := export / "tables/tag_sum/part-00000.parquet", 1907, 64)  # The length of a level histogram.
+    with names(path):
+        Scorer(export).predict(pq.read_table(VERSION_2 / "train.parquet"))
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_fuzzed_exports_give_the_same_scores_or_name_the_file(exported, tmp_path, version):
     data, cases = VERSION_2 / "train.parquet", 400
