@@ -1,6 +1,5 @@
 """Refuses an output that would replace data or a model's file, or that a later run would read as data."""
 
-import fnmatch
 import itertools
 import os
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from app.data.conversion import FOLDER
 from app.data.decode import Decoder
 from app.data.discovery import list_files
 from app.data.formats.detect import open_source
+from app.data.globs import Glob
 from app.errors import EmbankError, InputError
 from app.filesystems import locate
 from app.serving.description import CODE, DESCRIPTION, MODEL
@@ -78,19 +78,9 @@ def _spellings(location: str) -> list[list[str]]:
 def _would_list(location: str, file: str) -> bool:
     for patterns, names in itertools.product(_spellings(location), _spellings(file)):
         named = shared_parts(patterns, names)
-        skipped = any(name.startswith((".", "_")) for name in names[named:])
-        if not skipped and _fits(names[named:], patterns[named:]):
+        if Glob.of(patterns[named:], hidden=False).matches(names[named:]):
             return True
     return False
-
-
-def _fits(names: list[str], patterns: list[str]) -> bool:
-    """Whether a path is, or lies in, something that a glob matches."""
-    if not patterns or not names:
-        return not patterns
-    if patterns[0] == "**":
-        return _fits(names, patterns[1:]) or _fits(names[1:], patterns)
-    return fnmatch.fnmatchcase(names[0], patterns[0]) and _fits(names[1:], patterns[1:])
 
 
 def _links_to(location: str, file: str) -> bool:

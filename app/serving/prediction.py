@@ -35,14 +35,15 @@ def predict(model: Trained, data: str, out: str, keep: Sequence[str], scratch: P
     check_scores_output(out, model, data)
     file = ScoreFile.named(out)
     ids = {feature.column for feature in config.features if feature.table.buckets is None}
-    with _folder_beside(out) as root, staged(out, scratch) as path:
+    with _folder_beside(out) as root:
+        groups, _ = open_to_score(config, "DATA", [data], "score", root, BadRows(0), kept)
+        types = KeptColumns(kept, groups)
 
         def write(model: Trained) -> int:
-            groups, _ = open_to_score(config, "DATA", [data], "score", root, BadRows(0), kept)
-            types = KeptColumns(kept, groups)
-            results = reported(runner(Task(model, scratch, "score", kept), groups), groups, Coverage())
-            tables = (pa.table(x | {name: types.widened(name, x[name]) for name in keep}) for x in results)
-            return file.write(path, tables, ids)
+            with staged(out, scratch) as path:
+                results = reported(runner(Task(model, scratch, "score", kept), groups), groups, Coverage())
+                tables = (pa.table(x | {name: types.widened(name, x[name]) for name in keep}) for x in results)
+                return file.write(path, tables, ids)
 
         return model.while_pinned(write, scratch)
 

@@ -97,7 +97,7 @@ def test_scores_do_not_replace_their_input_under_another_name(project, predicted
 @pytest.mark.parametrize("out", ["logs/scores.csv", "days/_scores.parquet", "run/scores.parquet", "days.parquet"])
 def test_scores_may_lie_where_no_reader_takes_them_and_replace_earlier_ones(project, predicted, out):
     for _ in range(2):
-        predicted(project / out, keep=["user", "item", "y"], model="run")
+        predicted(project / out, project / "days", ["user", "item", "y"], "run")
     (project / out).unlink()
 
 
