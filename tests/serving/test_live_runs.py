@@ -10,6 +10,7 @@ import pytest
 from app.checkpoint.archive import Archive
 from app.checkpoint.folder import Folder
 from app.checkpoint.inspection import inspect_run
+from app.checkpoint.pinning import copy_files
 from app.errors import StorageError
 from app.serving.evaluation import evaluate
 from app.serving.exporting import export
@@ -114,6 +115,25 @@ def test_without_links_scoring_goes_on_to_the_newest(run, saves, scored, tmp_pat
     expected = scored(saves / "4", saves / "a.parquet")
     run.save_before_reads(monkeypatch, 3)
     assert scored(run.location, saves / "a.parquet") == expected
+
+
+def test_links_are_made_in_the_run_s_folder_if_scratch_is_on_another_file_system(run, mount, tmp_path, monkeypatch):
+    scratch = mount("tmpfs")
+    run.save_before_reads(monkeypatch, 3)
+    assert (export(Trained.find(run.location), f"{tmp_path}/export", scratch).step, run.step) == (1, 4)
+    assert sorted(os.listdir(run.location)) == ["checkpoints", "files"]
+
+
+def test_going_on_to_a_newer_checkpoint_copies_only_its_new_files(run, tmp_path, monkeypatch):
+    first = Trained.find(run.location).manifest
+    run.save()
+    second, pins, read, reads = Trained.find(run.location).manifest, tmp_path / "pins", Folder.read, []
+    shared = [file.name for file in second.files if file in first.files]
+    pins.mkdir()
+    copy_files(run.location, second, shared, pins)
+    monkeypatch.setattr(Folder, "read", lambda folder, name: reads.append(name) or read(folder, name))
+    copy_files(run.location, second, names := [file.name for file in second.files], pins)
+    assert (len(shared) > 0, set(reads)) == (True, set(names) - set(shared))
 
 
 def test_a_file_that_is_lost_is_still_damage(run, exported):
