@@ -69,7 +69,7 @@ def main(folder, gigabytes):
     workload = Workload(rows=tuple(min(rows, int((gigabytes * 1e9 / 256 - 4.2e6) / 5)) for rows in ROWS))
     data, rows = workload.write(folder / "clicks.parquet", 128), sum(workload.rows)
     make_run(workload, data, folder / "run")
-    print(f"{rows * 256 / 1e9:.1f} GB of weights in {rows:,} rows, whose index is {8 * rows / 1e9:.2f} GB.")
+    print(f"{rows * 256 / 1e9:.1f} GB of weights in {rows:,} rows, whose index is {12 * rows / 1e9:.2f} GB.")
     print("| command | peak memory, GB | seconds |\n| --- | --- | --- |")
     for name, command in {
         "export": ("export", folder / "run", folder / "export"),
