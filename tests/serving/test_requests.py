@@ -126,10 +126,11 @@ def served(tmp_path_factory):
             with urllib.request.urlopen(request) as answer:
                 return [row["score"] for row in json.load(answer)["predictions"]]
         except urllib.error.HTTPError as error:
-            raise RuntimeError(f"{error.code}: {json.load(error)['message']}") from None
+            raise RuntimeError(f"{error.code}: {error.read().decode()}") from None
 
     command = [BIN / "mlflow", "models", "serve", "-m", model, "--env-manager", "local", "-h", "127.0.0.1"]
-    with running([*command, "-p", port := free_port()], folder / "log", folder) as server:
+    patience = {"MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT": "300"}  # The first request compiles kernels.
+    with running([*command, "-p", port := free_port()], folder / "log", folder, **patience) as server:
         wait_until(lambda: is_listening(port) or server.poll() is not None)
         assert server.poll() is None, (folder / "log").read_text()
         loaded = mlflow.pyfunc.load_model(model)
