@@ -1,19 +1,17 @@
 """Opens all of a run's data: checked, converted, fitted and split."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 
 from app.config import Config
-from app.config.fitted import Fitted
 from app.data.columns import Column
 from app.data.conversion import FOLDER, Copy
 from app.data.decode import Decoder, Purpose
 from app.data.delta_tables import Versions, versions_for
 from app.data.discovery import list_files
 from app.data.files import PIECE_ROWS, Files, GroupReader, open_files
-from app.data.fitting import fit_shapes, fit_transforms
 from app.data.groups import RowGroup
+from app.data.late_columns import fit_all_shapes, fit_all_transforms
 from app.data.listed import versions_of
 from app.data.overlap import list_eval_files
 from app.data.pretrained import find_pretrained, read_pretrained
@@ -52,13 +50,13 @@ def open_dataset(config: Config, train_paths: Sequence[str], begun: Versions | N
     bad = BadRows(data.max_bad_rows)
     files = open_files("data.train", train_paths, _decoder_of_train(config).columns, data, root)
     copies = list(files.copies.values())
-    config = replace(config, fitted=_fit(fit_shapes, config, files.groups, files))
+    config = replace(config, fitted=fit_all_shapes(config, files.groups, files.lacking))
 
     train, evaluation = _split(config, bad.drop(files, _decoder_of_train(config)))
     skipped_train_rows = bad.count
     if not train:
         raise InputError(f"data.train has no rows left to train on. {bad.example or 'Lower data.holdout.'}")
-    config = replace(config, fitted=_fit(fit_transforms, config, train, files))
+    config = replace(config, fitted=fit_all_transforms(config, train, files.lacking))
     if data.eval:
         versions = [*versions_of(train_paths), *versions_for("data.eval", begun or {})]
         paths = list_eval_files(data, config.run_dir, versions)
@@ -74,26 +72,6 @@ def open_dataset(config: Config, train_paths: Sequence[str], begun: Versions | N
         copies += files.copies.values()
     groups = {name: files.groups for name, files in pretrained.items()}
     return Dataset(config, train, evaluation, groups, skipped_train_rows, bad.count, copies)
-
-
-def _fit(
-    fit: Callable[[Config, Sequence[RowGroup]], Fitted], config: Config, groups: Sequence[RowGroup], files: Files
-) -> Fitted:
-    """First fits each column that some files lack on the others, which a sample of all the rows might pass by."""
-    fitted = config.fitted
-    bucketed = {name: table.features for name, table in config.tables.items() if isinstance(table.buckets, int)}
-    numeric = {*config.data.dense, *chain.from_iterable(bucketed.values())}
-    for paths in dict.fromkeys(paths for name, paths in files.lacking.items() if name in numeric):
-        if having := [group for group in groups if group.path not in paths]:
-            names, there = {name for name in files.lacking if files.lacking[name] == paths}, fit(config, having)
-            tables = [name for name, features in bucketed.items() if names.issuperset(features)]
-            fitted = replace(
-                fitted,
-                widths=fitted.widths | {name: x for name, x in there.widths.items() if name in names},
-                moments=fitted.moments | {name: x for name, x in there.moments.items() if name in names},
-                boundaries=fitted.boundaries | {name: x for name, x in there.boundaries.items() if name in tables},
-            )
-    return fit(replace(config, fitted=fitted), groups)
 
 
 def _split(config: Config, groups: list[RowGroup]) -> tuple[list[RowGroup], list[RowGroup]]:

@@ -76,10 +76,17 @@ def test_a_stray_file_is_not_scored_as_rows_of_nulls(folder, kind):
 
 def test_a_column_that_only_the_last_few_rows_have_is_fitted_on_those(folder, monkeypatch):
     monkeypatch.setattr("app.data.fitting.SAMPLE_ROWS", 64)
-    monkeypatch.setattr("app.data.fitting._SHAPE_ROWS", 64)
+    monkeypatch.setattr("app.data.shapes._ROWS", 64)
     save(pa.table({"y": [1] * 1000, "id": range(1000)}), folder, "parquet", "1")
     save(pa.table({"y": [0, 1], "id": [1, 2], "look": [[1, 10], [3, 30]], "price": [5, 9]}), folder, "parquet", "2")
     tables = {"p": {"dim": 2, "features": ["price"], "buckets": 2}}
     batch = samples_in(dataset_of(folder, {"dense": ["look"], "transforms": {"look": "standardise"}}, tables))
     np.testing.assert_allclose(batch.dense[-3:], [[0, 0], [-1, -1], [1, 1]])
     assert bags_of(batch)[-3:] == [[], [0], [1]]
+
+
+def test_a_map_that_only_one_of_many_files_has_keeps_its_weights(folder):
+    tags = pa.array([[("a", 0.25)]], pa.map_(pa.string(), pa.float32()))
+    for number in range(30):
+        save(pa.table({"y": [1], "id": [1], "tags": tags}) if number == 1 else EARLY, folder, "parquet", f"{number:02}")
+    assert read(folder, tables={"t": {"dim": 2, "features": ["tags"]}}).ids.weights.tolist() == [0.25]
