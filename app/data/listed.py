@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from app.data.columns import Column, partition
+from app.data.columns import Column, partition, partitions
 from app.data.delta_tables import TablePart, TableVersion
 from app.data.fingerprints import Seal, stamp
 from app.errors import InputError
@@ -45,7 +45,16 @@ def versions_of(paths: Iterable[str]) -> list[TableVersion]:
 
 def folder_value(path: str, column: Column) -> pa.Scalar | None:
     """The column's value, if a `key=value` folder gives it. Inside a Delta table, only the log does."""
-    return partition(join(version.root, "file") if (version := version_of(path)) else path, column)
+    return partition(_outside_table(path), column)
+
+
+def folder_keys(path: str) -> list[str]:
+    """The columns that `folder_value` has a value for."""
+    return list(partitions(_outside_table(path)))
+
+
+def _outside_table(path: str) -> str:
+    return join(version.root, "file") if (version := version_of(path)) else path
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Reads a table's `init_from` rows in chunks."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -14,7 +15,9 @@ from app.data.columns import Column
 from app.data.delta_tables import Versions, versions_for
 from app.data.discovery import list_as_begun, list_files
 from app.data.files import Files, GroupReader, open_files
+from app.data.fingerprints import fingerprint
 from app.data.groups import RowGroup
+from app.data.listed import explaining_vacuum, part_of
 from app.data.numbers import to_floats
 from app.data.text_lists import split_lists
 
@@ -30,6 +33,17 @@ def list_pretrained(name: str, config: Config, begun: Versions | None = None) ->
     if not location:
         return []
     return list_files(key, [location]) if begun is None else list_as_begun(key, [location], versions_for(key, begun))
+
+
+def fingerprints_of(paths: Sequence[str]) -> list[str]:
+    """What a checkpoint stores of pretrained rows, in order to notice that they have changed."""
+
+    def of_file(path: str) -> str:
+        with explaining_vacuum(path):
+            found, part = fingerprint(path), part_of(path)
+        return f"{found}-{zlib.crc32(part.deleted.tobytes()):08x}" if part and len(part.deleted) else found
+
+    return sorted(map(of_file, paths))
 
 
 def find_pretrained(name: str, config: Config, copies: str, begun: Versions | None = None) -> Files:

@@ -138,7 +138,8 @@ def test_the_run_s_own_folder_is_not_data(logs):
 
 def test_pretrained_rows_inside_the_training_data_are_not_samples(logs):
     vectors = write(logs / "vectors.parquet", id=[1], embedding=[[0.5, 0.5]])
-    assert plan_run(config_of(logs, f"tables.t.init_from={vectors}"))["steps"] == 7
+    config = config_of(logs, f"tables.t.init_from={vectors}")
+    assert (plan_run(config)["steps"], rows_of(config)) == (7, (7, 0))
 
 
 def test_a_released_run_keeps_the_files_that_a_new_one_would_leave_out(logs, caplog):
