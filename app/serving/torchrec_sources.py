@@ -39,12 +39,14 @@ class Block:
     start: int
     """The byte at which the first number lies."""
     layout: torch.Tensor
-    """A tensor without data, which has the block's shape, strides and type."""
+    """A tensor with the block's shape, strides and type. It has no data, unless PyTorch had to map the file."""
     corner: tuple[int, ...] = (0, 0)
     """The table's row and column of the first number."""
 
     def read(self, first: int, stop: int) -> torch.Tensor:
         """The block's own rows from `first` to before `stop`."""
+        if not self.layout.is_meta:
+            return self.layout[first:stop].detach()
         shape, size = (stop - first, self.layout.shape[1]), self.layout.element_size()
         row_stride, column_stride = (stride * size for stride in self.layout.stride())
         span = (shape[0] - 1) * row_stride + (shape[1] - 1) * column_stride + size
@@ -97,9 +99,16 @@ def _in_safetensors(path: Path) -> Iterator[tuple[str, Block]]:
         yield key, Block(path, 8 + length + start, layout)
 
 
-def _in_state_dict(path: Path) -> Iterator[tuple[str, Block]]:
-    saved = _Saved(path, 0, path.stat().st_size)
-    return ((key, saved.block_of(tensor)) for key, tensor in _tables_in(saved.content))
+def _in_state_dict(path: Path) -> list[tuple[str, Block]]:
+    try:
+        saved = _Saved(path, 0, path.stat().st_size)
+        return [(key, saved.block_of(tensor)) for key, tensor in _tables_in(saved.content)]
+    except (NotImplementedError, ValueError):
+        # PyTorch cannot load sparse or quantised tensors without their data, or place those of a file zipped anew.
+        mapped = torch.load(path, "cpu", weights_only=True, mmap=True)
+        if any(tensor.is_meta for _, tensor in _tables_in(mapped)):
+            raise ValueError("Its tables were saved without their numbers.") from None
+        return [(key, Block(path, 0, tensor)) for key, tensor in _tables_in(mapped)]
 
 
 def _tables_in(state: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -152,7 +161,7 @@ class _Saved:
         # PyTorch works this out from how it lays out its own archives.
         offset = getattr(storage, "_checkpoint_offset", None)
         if offset is None or self._sizes.get(offset) != storage.nbytes():
-            raise ValueError("Its tensors have no data, or it was zipped anew. Save it again with torch.save.")
+            raise ValueError("A tensor is not where PyTorch would have written it.")
         start = self._start + offset + int(tensor.storage_offset()) * tensor.element_size()
         return Block(self._path, start, tensor, corner)
 

@@ -70,7 +70,13 @@ def test_a_table_without_rows_is_numbered_anew(shop, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [({"w": torch.ones(1)}, "has no key like"), (Path("code"), "Cannot read")]
+    ("content", "message"),
+    [
+        ({"w": torch.ones(1)}, "has no key like"),
+        (Path("code"), "Cannot read"),
+        ({"embedding_bags.a.weight": torch.ones(3, 2, device="meta")}, "without their numbers"),
+        ({"embedding_bags.a.weight": torch.ones(3, 2, dtype=torch.uint8)}, "not a matrix of floats"),
+    ],
 )
 def test_what_is_not_a_state_dict_of_tables_is_refused(tmp_path, content, message):
     torch.save(content, tmp_path / "a.pt")
@@ -138,13 +144,18 @@ def test_a_source_that_is_cut_short_is_refused(tmp_path, kind):
         import_tables(tmp_path / kind, f"{tmp_path}/out", tmp_path)
 
 
-def test_a_state_dict_that_another_tool_has_zipped_again_is_refused_and_not_misread(tmp_path):
-    torch.save({f"embedding_bags.{name}.weight": torch.ones(90, 9) for name in "ab"}, tmp_path / "a.pt")
+@pytest.mark.parametrize("kind", ["parameters", "beside a sparse tensor", "zipped anew"])
+def test_unusual_state_dicts_are_read_rightly(tmp_path, kind):
+    shared = torch.nn.Parameter(torch.randn(90, 9))
+    tables = {"a": shared, "tied": shared, "empty": torch.ones(0, 9), "b": torch.randn(90, 9)}
+    others = {"gradient": torch.eye(3).to_sparse()} if kind == "beside a sparse tensor" else {}
+    torch.save({f"embedding_bags.{name}.weight": table for name, table in tables.items()} | others, tmp_path / "a.pt")
     with ZipFile(tmp_path / "a.pt") as original, ZipFile(tmp_path / "b.pt", "w") as again:
         for name in original.namelist():
             again.writestr(name, original.read(name))
-    with pytest.raises(InputError, match=r"Save it again with torch\.save"):
-        import_tables(tmp_path / "b.pt", f"{tmp_path}/out", tmp_path)
+    settings = import_tables(tmp_path / ("b.pt" if kind == "zipped anew" else "a.pt"), f"{tmp_path}/out", tmp_path)
+    for name, table in tables.items():
+        assert pq.read_table(settings[name]["init_from"])["embedding"].to_pylist() == table.tolist()
 
 
 WITH_LITTLE_MEMORY = """
