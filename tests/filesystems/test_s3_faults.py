@@ -59,7 +59,8 @@ def test_ctrl_c_during_an_export_s_upload_publishes_nothing_and_a_second_try_wor
 
     proxy.intercept = hold_the_weights
     command = [BIN / "embank", "export", "run", bucket.uri("model", proxy.port)]
-    with subprocess.Popen(command, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE, text=True) as export:
+    heeding = ["env", "--default-signal=INT", *command]  # A shell makes its background jobs ignore Ctrl-C.
+    with subprocess.Popen(heeding, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE, text=True) as export:
         try:
             wait_until(lambda: held.is_set() or export.poll() is not None)
             export.send_signal(signal.SIGINT)
