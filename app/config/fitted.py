@@ -1,6 +1,6 @@
 """What a run learns about its data before it trains. It is stored with each checkpoint, and used in scoring."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 CELL_RULE = 2
@@ -30,4 +30,4 @@ class Fitted:
     @staticmethod
     def from_stored(fields: dict[str, Any]) -> "Fitted":
         """Reads it from a checkpoint or an export. Those that name no rule were trained by the first."""
-        return Fitted(**{"cell_rule": 1} | fields)
+        return replace(Fitted(**fields), cell_rule=fields.get("cell_rule", 1))

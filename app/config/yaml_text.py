@@ -37,7 +37,7 @@ class _Loader(yaml.SafeLoader):
 
 # A config is stored as JSON, which has none of these.
 for _name in ("binary", "timestamp", "set", "omap", "pairs"):
-    _Loader.add_constructor(_TAG + _name, _Loader.construct_undefined)
+    _Loader.add_constructor(_TAG + _name, lambda loader, node: loader.construct_undefined(node))
 
 # YAML 1.2's core types replace PyYAML's 1.1 ones, which also guess at dates, octal and base 60.
 _Loader.yaml_implicit_resolvers = {}

@@ -11,9 +11,7 @@ from app.config.fitted import Fitted
 from app.data.decode import Decoder
 from app.data.groups import RowGroup
 from app.data.sampling import numbers_in, sample
-from app.data.shapes import fit_shapes
 
-__all__ = ["fit_shapes", "fit_transforms"]
 SAMPLE_ROWS = 2**20
 
 

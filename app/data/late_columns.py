@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from app.config import Config
 from app.config.fitted import Fitted
-from app.data.fitting import fit_shapes, fit_transforms
+from app.data.fitting import fit_transforms
 from app.data.groups import RowGroup
+from app.data.shapes import fit_shapes
 
 Lacking = Mapping[str, frozenset[str]]
 """By a column's name, the paths of the files that lack it."""

@@ -19,12 +19,15 @@ from app.data.fingerprints import fingerprint
 from app.data.groups import RowGroup
 from app.data.listed import explaining_vacuum, part_of
 from app.data.numbers import to_floats
+from app.data.objects import expand_vectors
+from app.data.spelling import respell_ids
 from app.data.text_lists import split_lists
 
 
-def _columns(name: str) -> list[Column]:
+def _columns(name: str, config: Config) -> list[Column]:
     key = f"tables.{name}.init_from"
-    return [Column("id", key, "ids"), Column("embedding", key, "numbers")]
+    rule = config.fitted.cell_rule
+    return [Column("id", key, "ids", cell_rule=rule), Column("embedding", key, "numbers", cell_rule=rule)]
 
 
 def list_pretrained(name: str, config: Config, begun: Versions | None = None) -> list[str]:
@@ -48,24 +51,27 @@ def fingerprints_of(paths: Sequence[str]) -> list[str]:
 
 def find_pretrained(name: str, config: Config, copies: str, begun: Versions | None = None) -> Files:
     dialect = replace(config.data, columns=[], delimiter=None, decimal=None, list_separator=None, max_bad_rows=0)
-    return open_files(f"tables.{name}.init_from", list_pretrained(name, config, begun), _columns(name), dialect, copies)
+    return open_files(
+        f"tables.{name}.init_from", list_pretrained(name, config, begun), _columns(name, config), dialect, copies
+    )
 
 
 def read_pretrained(
     name: str, config: Config, groups: Sequence[RowGroup], chunk_rows: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Chunks of ids [rows] and their weights [rows, dim]."""
-    id_column, embedding = _columns(name)
+    id_column, embedding = _columns(name, config)
     table = config.tables[name]
     reader = GroupReader([id_column, embedding])
     for records in (records for group in groups for records in reader.pieces(group, chunk_rows)):
         with records.blaming(id_column):
-            ids = to_bags(records[id_column], rows=table.rows)
+            cells = respell_ids(records[id_column]) if id_column.cell_rule > 1 else records[id_column]
+            ids = to_bags(cells, rows=table.rows)
             if (wrong := ids.lengths != 1).any():
                 problem = "it has several ids" if ids.lengths[wrong.argmax()] else "the id is null"
                 raise BadValueError(int(wrong.argmax()), f"{problem}. Drop the row")
         with records.blaming(embedding):
-            lists = split_lists(records[embedding], None)
+            lists = expand_vectors(split_lists(records[embedding], None))
             weights = _vectors(lists, name, table.dim, config.embedding_of(table).dtype)
         yield ids.values, weights
 

@@ -22,11 +22,16 @@ _UNFOLDED = {("data",), ("data", "transforms"), ("tables",), ("model",), ("train
 
 
 def propose_config(
-    location: str, labels: Sequence[str], evaluation: Sequence[str], columns: Sequence[str], threshold: float | None
+    location: str,
+    labels: Sequence[str],
+    evaluation: Sequence[str],
+    columns: Sequence[str],
+    threshold: float | None,
+    encoding: str | None = None,
 ) -> str:
     train, beside = find_splits(location)
     locations = [Location(to_location(text)) for text in train]
-    data = DataConfig(train=locations, label=list(labels), columns=list(columns), max_bad_rows=0)
+    data = DataConfig(train=locations, label=list(labels), columns=list(columns), encoding=encoding)
     sample = take_sample(data, list_files("DATA", locations))
     evaluation = evaluation or next((split for split in beside if has_labels(split, sample.data)), [])
     proposal = propose(sample, train, evaluation, threshold)

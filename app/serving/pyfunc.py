@@ -42,7 +42,9 @@ class _Model:
 
     def _is_folded(self, frame: Any) -> bool:
         """MLflow makes one row of a dict in which every column is a list of strings."""
-        cells = [frame[name].iloc[0] for name in frame.columns] if len(frame) == 1 else [None]
+        if len(frame) != 1:
+            return False
+        cells = [frame[name].iloc[0] for name in frame.columns]
         are_strings = all(type(cell) is list and all(type(value) is str for value in cell) for cell in cells)
         return are_strings and len(set(map(len, cells))) == 1 and any(map(self._requests.is_single, frame.columns))
 

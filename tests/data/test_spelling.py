@@ -10,6 +10,7 @@ import pytest
 from app.errors import InputError
 from tests.support.formats import bags_of, read, save
 from tests.support.plain import id_of
+from tests.support.ranks import train
 
 KEY = uuid.UUID("f81d4fae-7dec-11d0-a765-00a0c91e6bf6")
 NOON = datetime.datetime(2024, 1, 31, 12, 0, 0, 500_000)
@@ -57,3 +58,13 @@ def test_empty_text_is_no_id_and_among_integers_neither_is_a_word_for_a_gap(tmp_
 def test_an_id_that_a_spreadsheet_has_rounded_is_refused(tmp_path, kind):
     with pytest.raises(InputError, match=r"column 'id': the id '1.23457E\+15' may have lost digits"):
         ids_of(pa.array(["5", "1.23457E+15"]), tmp_path, kind)
+
+
+def test_pretrained_rows_are_found_under_another_spelling_of_their_id(tmp_path):
+    rows = pa.table({"id": pa.array([KEY.bytes], pa.uuid()), "embedding": [[1.0, 2.0]]})
+    samples = save(pa.table({"y": [1], "id": [str(KEY).upper()]}), tmp_path, "csv")
+    table = {"dim": 2, "features": ["id"], "frozen": True, "init_from": str(save(rows, tmp_path, "parquet"))}
+    trained = train(
+        {"data": {"train": str(samples), "label": "y"}, "tables": {"t": table}}, keys=[key := ("t", id_of(str(KEY)))]
+    )
+    assert trained.rows[key].tolist() == [1, 2]

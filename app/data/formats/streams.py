@@ -48,8 +48,8 @@ class Lines:
         except UnicodeDecodeError as error:
             raise InputError(
                 f"{self._path} is not text in {error.encoding}: it has the bytes "
-                f"{error.object[error.start : error.end][:8].hex(' ')}. Set data.encoding to the encoding that it was "
-                "saved in, such as shift_jis or windows-1251. If it is not text, leave it out with a glob."
+                f"{error.object[error.start : error.end][:8].hex(' ')}. Name its encoding, such as shift_jis, in "
+                "data.encoding or with --encoding. If it is not text, leave it out with a glob."
             ) from None
         if is_cut:
             limit = format_size(MAX_ROW_CHARACTERS)
@@ -69,5 +69,6 @@ class Lines:
 @contextmanager
 def open_lines(path: str, encoding: str | None, content: bytes | None = None) -> Iterator[Lines]:
     """Opens the file, or `content`, which `path` then only names."""
-    with open_bytes(path) if content is None else io.BufferedReader(io.BytesIO(content)) as stream:
+    source: Any = open_bytes(path) if content is None else io.BufferedReader(io.BytesIO(content))
+    with source as stream:
         yield Lines(path, stream, encoding)
