@@ -116,7 +116,7 @@ class Description:
             and all(type(count) is int for count in counts)
             and [(x.name, x.dim) for x in self.tables] == [(name, x.dim) for name, x in config.tables.items()]
             and all(len(table.file_bytes) == 2**table.stored_bits for table in self.tables)
-            and all(len(fitted.moments[x][key]) == widths[x] for x in standardised for key in ("mean", "deviation"))
+            and all(len(fitted.moments[x][k]) in (1, widths[x]) for x in standardised for k in ("mean", "deviation"))
             and all(name in fitted.boundaries for name in quantiles)
         )
 
