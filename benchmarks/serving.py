@@ -48,8 +48,8 @@ def make_run(workload, data, run_dir):
             archive.folder.write(file.name, content)
             files.append(file)
     last = archive.latest()
-    tables = {name: {"rows": rows} for name, rows in workload.tables.items()}
-    layers = [Layer(PRETRAINED, files), *last.layers]
+    tables = {name: last.history.tables[name] | {"rows": rows} for name, rows in workload.tables.items()}
+    layers = [Layer(1, files), *last.layers]
     archive.commit(replace(last, layers=layers, history=replace(last.history, tables=tables)), keep=1)
 
 

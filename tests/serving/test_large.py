@@ -38,8 +38,8 @@ def put_rows_under_the_last_checkpoint(run):
         archive.folder.write(file.name, content, durable=False)
         files.append(file)
     last = archive.latest()
-    history = replace(last.history, tables={"x": {"rows": ROWS + 1}})
-    archive.commit(replace(last, layers=[Layer(PRETRAINED, files), *last.layers], history=history), keep=1)
+    history = replace(last.history, tables={"x": last.history.tables["x"] | {"rows": ROWS + 1}})
+    archive.commit(replace(last, layers=[Layer(1, files), *last.layers], history=history), keep=1)
 
 
 @pytest.mark.slow
