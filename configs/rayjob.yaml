@@ -21,6 +21,7 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: 2.61.0
+    enableInTreeAutoscaling: true  # The run asks it for the trainers beyond the fewest.
     authOptions: {mode: token}
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}  # It runs the driver, and no worker.
@@ -51,7 +52,7 @@ spec:
               - name: nvme
                 hostPath: {path: /mnt/disks/nvme0, type: Directory}  # It must be writable by the image's user.
       - groupName: trainers
-        replicas: 8
+        replicas: 2  # KubeRay submits the job only once this many run.
         minReplicas: 2
         maxReplicas: 8
         template:
