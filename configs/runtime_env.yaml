@@ -1,11 +1,12 @@
 # For a cluster that has only Ray 2.61. From a clone:
 #   ray job submit --runtime-env configs/runtime_env.yaml -- embank train CONFIG run.dir=/mnt/shared/runs/NAME
-# Each node installs Embank from the uploaded copy, which takes minutes. It does so again when any file there changes.
+# The uploaded copy is the code that runs. From a project of your own, see docs/clusters.md.
 working_dir: .
 excludes: [/.git, /benchmarks, /docs, /tests]
 pip:
-  # From a project of your own, name a wheel in it, or "embank[cpu] @ git+URL". Use [gpu] on nodes with GPUs.
-  - ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}[cpu]
+  # Each node installs this once, which takes minutes, and again only when the text of this list changes. So it ends
+  # in a digest of pyproject.toml's dependencies. Use [gpu] on nodes with GPUs.
+  - "${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}[cpu] # dependencies c53a282c"
 config:
   setup_timeout_seconds: 1800
 env_vars:

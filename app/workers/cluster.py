@@ -1,12 +1,12 @@
 """Joins a Ray cluster or starts a local one, and decides what each worker asks of it."""
 
+import itertools
 import logging
-import math
 import os
 import socket
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -23,20 +23,13 @@ from app.planning.machines import like_this_machine
 from app.planning.placement import make_plan
 from app.training.job import Job
 from app.workers.environment import job_config, joins_cluster
+from app.workers.installation import check_installation
+from app.workers.nodes import Node, usable_nodes
 
 _OBJECT_STORE_BYTES = 256 * 2**20  # Tensors travel by collectives, so Ray's store holds next to nothing.
 _MOST_AUTO_CPUS = 16
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Node:
-    cpus: float
-    gpus: float
-
-    def workers(self, cpus: float, gpu: bool) -> int:
-        return math.floor(min(self.cpus / cpus + 1e-6, self.gpus if gpu else math.inf))
 
 
 @dataclass(frozen=True)
@@ -54,8 +47,10 @@ class Connection:
 
 
 def place(config: ClusterConfig, nodes: list[Node]) -> Placement:
-    gpus = sum(node.gpus for node in nodes)
-    gpu = config.device == "cuda" or (config.device == "auto" and gpus >= config.min_workers)
+    """Shares out what is free. The device goes by all GPUs, so that a run waits for busy ones."""
+    nodes = _beside_shard_actors(config, nodes)
+    gpus, all_gpus = sum(node.gpus for node in nodes), sum(node.emptied().gpus for node in nodes)
+    gpu = config.device == "cuda" or (config.device == "auto" and all_gpus >= config.min_workers)
 
     def room(cpus: float) -> int:
         return sum(node.workers(cpus, gpu) for node in nodes)
@@ -69,11 +64,28 @@ def place(config: ClusterConfig, nodes: list[Node]) -> Placement:
     return Placement(cpus, gpu, fits=room(cpus) >= config.min_workers)
 
 
+def _beside_shard_actors(config: ClusterConfig, nodes: list[Node]) -> list[Node]:
+    """The nodes without the CPUs that the shard actors will take, as they spread over those that suit them."""
+    nodes, wanted = list(nodes), config.shard_resources
+    suitable = [
+        number
+        for number, node in enumerate(nodes)
+        if config.shard_labels.items() <= node.labels.items()
+        and all(({"CPU": node.cpus} | node.resources).get(name, 0) >= amount for name, amount in wanted.items())
+    ]
+    for number in itertools.islice(itertools.cycle(suitable), config.shard_actors):
+        nodes[number] = replace(nodes[number], cpus=max(0, nodes[number].cpus - wanted.get("CPU", 0)))
+    return nodes
+
+
 def _shortfall(config: ClusterConfig, placement: Placement, nodes: list[Node]) -> str:
     each = f"{placement.cpus:g} CPU{' and a GPU' if placement.gpu else ''}"
+    held = sum(node.held_cpus for node in nodes), sum(node.held_gpus for node in nodes)
     return (
         f"{config.min_workers} worker(s) with {each} each do not fit on "
-        f"{sum(node.cpus for node in nodes):g} CPUs and {sum(node.gpus for node in nodes):g} GPUs."
+        f"{sum(node.cpus for node in nodes):g} CPUs and {sum(node.gpus for node in nodes):g} GPUs"
+        + (", beside the shard actors." if "CPU" in config.shard_resources else ".")
+        + (f" Other jobs hold {held[0]:g} CPUs and {held[1]:g} GPUs." if any(held) else "")
     )
 
 
@@ -81,6 +93,7 @@ def check_local_machine(job: Job) -> None:
     """Refuses at once what the workers would refuse once Ray is up."""
     config = job.config.cluster
     if joins_cluster():
+        check_installation()
         return
     if config.shard_labels or config.shard_resources:
         raise InputError(
@@ -117,9 +130,17 @@ def _start_local() -> Any:
             os.environ.pop(name, None)
 
 
-def alive_nodes() -> list[Node]:
-    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return [Node(node.get("CPU", 0), node.get("GPU", 0)) for node in resources]
+def _join_or_start() -> Any:
+    try:
+        with chdir(_folder_to_import_from()):
+            return ray.init(logging_level=logging.ERROR) if joins_cluster() else _start_local()
+    except Exception as error:  # Ray has many kinds, for a wrong address, token or version.
+        if not joins_cluster():
+            raise EmbankError(f"Cannot start Ray on this machine: {error}") from None
+        raise EmbankError(
+            f"Cannot reach Ray at {os.environ['RAY_ADDRESS']}: {error} On one of the cluster's nodes, set RAY_ADDRESS "
+            "to auto, or to the HOST:PORT that `ray start` printed. Unset it to use this machine alone."
+        ) from None
 
 
 def _tags(dashboard: str | None) -> dict[str, str]:
@@ -135,17 +156,28 @@ def _tags(dashboard: str | None) -> dict[str, str]:
 
 
 @contextmanager
-def connect(config: ClusterConfig) -> Iterator[Connection]:
+def on_ray() -> Iterator[str | None]:
+    """Joins or starts a cluster, and yields its dashboard's address, if it has one."""
+    dashboard = _join_or_start().dashboard_url
     try:
-        with chdir(_folder_to_import_from()):
-            context = ray.init(logging_level=logging.ERROR) if joins_cluster() else _start_local()
-    except ConnectionError as error:
-        raise EmbankError(f"Cannot reach Ray: {error} Unset RAY_ADDRESS to train on this machine.") from None
-    try:
-        if context.dashboard_url:
-            log.info("Ray dashboard: http://%s", context.dashboard_url)
-        if not (placement := place(config, nodes := alive_nodes())).fits:
-            log.warning("%s Waiting for the cluster to grow.", _shortfall(config, placement, nodes))
-        yield Connection(placement, _tags(context.dashboard_url))
+        if dashboard:
+            log.info("Ray dashboard: http://%s", dashboard)
+        else:
+            os.environ["RAY_TRAIN_ENABLE_STATE_TRACKING"] = "0"  # It is for the dashboard, and fails without one.
+        yield dashboard
     finally:
         ray.shutdown()
+
+
+def place_on_cluster(config: ClusterConfig) -> Placement:
+    """Places the workers on the cluster as it is now, and says so if they will have to wait."""
+    if not (placement := place(config, nodes := list(usable_nodes().values()))).fits:
+        shortfall = _shortfall(config, placement, nodes)
+        log.warning("%s Waiting for room, for up to %g s.", shortfall, config.timeout_seconds)
+    return placement
+
+
+@contextmanager
+def connect(config: ClusterConfig) -> Iterator[Connection]:
+    with on_ray() as dashboard:
+        yield Connection(place_on_cluster(config), _tags(dashboard))

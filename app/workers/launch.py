@@ -2,12 +2,11 @@
 
 import functools
 import os
-import signal
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import ray
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2.api.config import CheckpointConfig, FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.exceptions import TrainingFailedError
 from ray.train.v2.torch.torch_trainer import TorchTrainer
@@ -19,33 +18,36 @@ from app.filesystems import locate
 from app.tracking.events import Event
 from app.training.job import Job
 from app.uris import join
-from app.workers.backend import OwnProcessGroups, RetryUnlessFailed
+from app.workers.backend import OwnProcessGroups, RetryUnlessFailed, last_line
 from app.workers.cluster import Placement
-from app.workers.environment import interrupt_on_signals, worker_settings
+from app.workers.environment import answer_seconds, interrupt_on_signals, worker_settings
 from app.workers.mailbox import Mailbox
 from app.workers.relay import Relay
+from app.workers.scaling import UseFreeRoom
 from app.workers.shard_actor import start_shard_actors
 from app.workers.supervisor import Assignment
 from app.workers.worker import run_worker
 
 RAY_FOLDER = "ray"
-_RESIZE_SECONDS = 5
 _SHARD_CLOSE_SECONDS = 30
 
 
 class _Trainer(TorchTrainer):
+    mailbox: Any
     relay: Relay
 
+    def _create_default_callbacks(self) -> list[Any]:
+        """The cleaner fails without Ray's dashboard, and has nothing to do: Ray frees a job's room when it ends."""
+        return [x for x in super()._create_default_callbacks() if not isinstance(x, PlacementGroupCleanerCallback)]
+
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
-        arguments["failure_policy"] = RetryUnlessFailed(self.run_config.failure_config)
+        arguments["failure_policy"] = RetryUnlessFailed(self.run_config.failure_config, self.mailbox)
+        arguments["scaling_policy"] = UseFreeRoom(self.scaling_config, self.mailbox)
         return super()._initialize_and_run_controller(**arguments)
 
     def _register_sigint_handler(self, controller: Any) -> None:
-        """Ray Train's own Ctrl-C handler aborts at once. The relay's goes in front of it, to save first."""
-        super()._register_sigint_handler(controller)
-        abort = signal.getsignal(signal.SIGINT)
-        assert callable(abort)
-        self.relay.take_signals(abort)
+        """Ray Train's own Ctrl-C handler aborts at once. The relay's saves first."""
+        self.relay.start(controller)
 
 
 def launch(job: Job, name: str, placement: Placement, send: Callable[[Event], None]) -> None:
@@ -58,23 +60,25 @@ def launch(job: Job, name: str, placement: Placement, send: Callable[[Event], No
     shards = start_shard_actors(cluster, name, mailbox_name)
     elastic = cluster.min_workers < cluster.max_workers
     trainer = _Trainer(
-        functools.partial(run_worker, Assignment(job, placement.cpus, os.getcwd(), mailbox, shards)),
+        functools.partial(run_worker, Assignment(job, placement.cpus, os.getcwd(), mailbox, shards, answer_seconds())),
         torch_config=OwnProcessGroups(),
         scaling_config=ScalingConfig(
             num_workers=(cluster.min_workers, cluster.max_workers) if elastic else cluster.max_workers,
-            elastic_resize_monitor_interval_s=_RESIZE_SECONDS,
             use_gpu=placement.gpu,
             resources_per_worker={"CPU": placement.cpus, **({"GPU": 1} if placement.gpu else {})},
         ),
         run_config=_run_config(config, name),
     )
+    trainer.mailbox = mailbox
     trainer.relay = relay = Relay(mailbox, send, cluster)
     failure = None
     try:
-        with suppress(SystemExit):  # How Ray Train ends an aborted run.
-            trainer.fit()
+        trainer.fit()
     except TrainingFailedError as error:
         failure = EmbankError(f"Ray Train gave up. {error}")
+    except ray.exceptions.RayError as error:
+        if not relay.aborting:  # An abort ends the controller under the call that waits for it.
+            failure = EmbankError(f"Lost Ray Train's controller: {last_line(error)} Run again to resume.")
     finally:
         interrupt_on_signals()
         relay.close()

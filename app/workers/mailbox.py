@@ -1,11 +1,12 @@
 """An actor beside the driver. It outlives the workers, and carries events up from them and orders down."""
 
+import logging
 import time
 from dataclasses import dataclass, replace
 from typing import Any
 
 from app.errors import EmbankError, TransientError
-from app.tracking.events import Event, Saved, Started
+from app.tracking.events import Evaluating, Event, Saved, Started
 from app.uris import without_credentials
 from app.workers.stalls import Sighting
 
@@ -16,8 +17,8 @@ class Orders:
     """Why the run is over, if it is."""
     broken: bool
     """This attempt is over, and another may follow."""
-    save: bool
     stop: bool
+    """Save a checkpoint, and end."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class News:
     sightings: list[Sighting]
     stopped: bool
     """The workers have saved and stopped, as they were told to."""
+    lines: list[tuple[int, str]]
+    """For the driver's log, each with its level."""
 
 
 class Mailbox:
@@ -37,7 +40,11 @@ class Mailbox:
         self._failure: EmbankError | None = None
         self._max_restarts, self._fruitless, self._checkpoint_step = max_restarts, 0, 0
         self._attempt, self._broken, self._cause = 0, 0, "a worker or its node died"
-        self._save = self._stop = self._stopped = False
+        self._stop = self._stopped = False
+        self._ended = 0
+        self._growing = self._finishing = False
+        self._lines: list[tuple[int, str]] = []
+        self._said: set[str] = set()
         self._heard = time.monotonic()
         self._sightings: dict[int, tuple[Sighting, float]] = {}
         self._shard_hosts: dict[int, str] = {}
@@ -61,6 +68,27 @@ class Mailbox:
         self._sightings.clear()
         return self._attempt
 
+    def end_attempt(self) -> None:
+        """Ray Train has given these workers up. The wait for the next ones counts from now."""
+        if self._ended != self._attempt:
+            self._ended = self._broken = self._attempt
+            self._heard = time.monotonic()
+        self._growing = self._finishing = False
+        self._sightings.clear()
+
+    def grow(self, workers: int) -> None:
+        """Has this attempt's workers save and stop, so that more can take their place."""
+        if not (self._stop or self._finishing):
+            self._growing = True
+            line = f"There is room for {workers} workers. Saving a checkpoint, then restarting."
+            self.say(logging.INFO, line, once=False)
+
+    def say(self, level: int, line: str, once: bool = True) -> None:
+        """Passes a line on to the driver's log: by default once, however many ranks and attempts have it."""
+        if not once or line not in self._said:
+            self._said.add(line)
+            self._lines.append((level, line))
+
     def post(
         self, attempt: int, rank: int, events: list[Event], error: EmbankError | None, seen: Sighting | None = None
     ) -> Orders:
@@ -69,7 +97,8 @@ class Mailbox:
         if current:
             self._events += events
             self._sightings.pop(rank, None)
-            if seen:
+            self._finishing |= any(isinstance(event, Evaluating) and event.last for event in events)
+            if seen and attempt != self._ended:
                 self._sightings[rank] = seen, time.monotonic()
             step = max((event.step for event in events if isinstance(event, Saved | Started)), default=0)
             if step > self._checkpoint_step:
@@ -78,18 +107,19 @@ class Mailbox:
                 self._broken, self._cause = attempt, str(error).rstrip(".")
             elif self._failure is None:
                 self._failure = error
-        save = current and rank == 0 and self._save
         if current and rank == 0:
-            self._heard, self._save = time.monotonic(), False
+            self._heard = time.monotonic()
         failure = None if self._failure is None else without_credentials(str(self._failure))
-        return Orders(failure, not current or self._broken == attempt, save, self._stop)
+        return Orders(failure, not current or self._broken == attempt, self._stop or self._growing)
 
-    def confirm_stop(self) -> None:
-        self._stopped = True
+    def confirm_stop(self) -> bool:
+        """The workers have saved and stopped. Returns whether that is for good, and not to make way for more."""
+        self._stopped = self._stop
+        return self._stopped
 
-    def collect(self, save: bool, stop: bool) -> News:
-        self._save, self._stop = self._save or save, self._stop or stop
-        events, self._events = self._events, []
+    def collect(self, stop: bool) -> News:
+        self._stop = self._stop or stop
+        events, lines, self._events, self._lines = self._events, self._lines, [], []
         now = time.monotonic()
         sightings = [replace(seen, age=now - at) for _, (seen, at) in sorted(self._sightings.items())]
-        return News(events, self._failure, now - self._heard, sightings, self._stopped)
+        return News(events, self._failure, now - self._heard, sightings, self._stopped, lines)

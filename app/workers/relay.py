@@ -1,10 +1,10 @@
-"""The driver's watch over a run: it passes on events, and turns Ctrl-C, new nodes and silence into orders."""
+"""The driver's watch over a run: it passes on events, and turns Ctrl-C and silence into orders."""
 
 import logging
 import signal
 import threading
+import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -12,85 +12,111 @@ import ray
 
 from app.config.schema import ClusterConfig
 from app.errors import EmbankError
-from app.tracking.events import Evaluating, Event, Interrupted, Progress, Saved, Started
-from app.workers.node_watch import NodeWatch
+from app.tracking.events import Evaluating, Event, Interrupted, Progress, Started
+from app.tracking.failures import Failures
 from app.workers.stalls import StallWatch
 
 _COLLECT_SECONDS = 0.5
-_QUIET_SECONDS = 10
+_QUIET_SECONDS, _ABORT_SECONDS = 10, 30
 
 log = logging.getLogger(__name__)
 
 
 class Relay:
+    """Watches on a thread of its own, from `start` to `close`. `failure` then says why the run failed, if it did."""
+
     def __init__(self, mailbox: Any, send: Callable[[Event], None], config: ClusterConfig) -> None:
         self.failure: EmbankError | None = None
+        self.started = self.aborting = False
         self._mailbox, self._send, self._timeout = mailbox, send, config.timeout_seconds
-        self._nodes = NodeWatch() if config.min_workers < config.max_workers else None
         self._stalls = StallWatch(config.stall_seconds)
-        self._stopping = self._training = self._aborting = False
-        self.started = False
+        self._stopping = self._training = False
+        self._failures = Failures()
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="relay", daemon=True)
+
+    def start(self, controller: Any) -> None:
+        """Takes Ray Train's controller, and the signals. Only the main thread may call it."""
+        self._controller = controller
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_signal)
         self._thread.start()
 
-    def take_signals(self, abort: Callable[[int, FrameType | None], Any]) -> None:
-        """The first signal asks for a checkpoint, if steps are being trained. Otherwise it aborts."""
-
-        def handle(number: int, frame: FrameType | None) -> None:
-            if self._stopping or self._aborting or not self._training:
-                self._aborting = True
-                abort(signal.SIGINT, frame)
-            else:
-                self._stopping = True
-                self._send(Interrupted())
-                log.warning("Saving a checkpoint, then stopping. Interrupt again to stop without it.")
-
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, handle)
-
     def close(self) -> None:
+        """Returns once the last events have been passed on."""
         self._ended.set()
-        self._thread.join()
-        with suppress(ray.exceptions.RayError):
-            self._collect()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        """The first signal asks for a checkpoint, if steps are being trained. The next aborts, and the next kills."""
+        if self.aborting:
+            ray.kill(self._controller)
+        elif self._stopping or not self._training:
+            self._abort(None)
+        else:
+            self._stopping = True
+            self._pass_on(Interrupted())
+            log.warning("Saving a checkpoint, then stopping. Interrupt again to stop without it.")
 
     def _run(self) -> None:
-        while not self._ended.wait(_COLLECT_SECONDS):
-            try:
-                silence = self._collect()
-            except ray.exceptions.RayError as error:
-                self._abort(EmbankError(f"Lost the run's mailbox actor ({type(error).__name__}). Run again to resume."))
-                return
-            if silence > _QUIET_SECONDS:
-                self._training = False
-            if silence > self._timeout:
-                self._abort(
-                    EmbankError(
-                        f"No workers ran for {self._timeout:g} s (cluster.timeout_seconds). Check that the cluster "
-                        "has room for cluster.workers and the shard actors, then run again."
-                    )
-                )
-            elif self._stopping and not self._training:
-                self._abort(None)
+        try:
+            while not self._ended.wait(_COLLECT_SECONDS):
+                self._check_silence(self._collect())
+            self._collect()
+        except ray.exceptions.RayError as error:
+            self._abort(EmbankError(f"Lost the run's mailbox actor ({type(error).__name__}). Run again to resume."))
+        except Exception:
+            self._abort(EmbankError(f"The driver's watch over the run failed.\n{traceback.format_exc().rstrip()}"))
 
     def _collect(self) -> float:
-        save = self._nodes is not None and self._nodes.wants_checkpoint(self._training)
-        news = ray.get(self._mailbox.collect.remote(save, self._stopping))
+        """Returns for how many seconds the workers have been silent."""
+        news = ray.get(self._mailbox.collect.remote(self._stopping))
         self.failure = self.failure or news.failure
+        for level, line in news.lines:
+            log.log(level, "%s", line)
         for event in news.events:
             if isinstance(event, Started | Progress | Evaluating):
                 self._training = isinstance(event, Progress) or (isinstance(event, Evaluating) and not event.last)
-            elif isinstance(event, Saved) and self._nodes is not None:
-                self._nodes.saved()
             self.started = True
-            self._send(event)
+            self._pass_on(event)
         self._training = self._training and not news.stopped
         if not self._ended.is_set() and (stall := self._stalls.check(news.sightings)):
             log.warning("%s", stall)
         return news.silent_seconds
 
+    def _pass_on(self, event: Event) -> None:
+        try:
+            self._send(event)
+        except EmbankError as error:
+            self._abort(error)
+        except Exception as error:
+            self._failures.report(f"The status, the report and the metrics lack {type(event).__name__} events", error)
+
+    def _check_silence(self, seconds: float) -> None:
+        if seconds > _QUIET_SECONDS:
+            self._training = False
+        if self.aborting:
+            return
+        if seconds > self._timeout:
+            self._abort(
+                EmbankError(
+                    f"No workers ran for {self._timeout:g} s (cluster.timeout_seconds). Check that the cluster "
+                    "has room for cluster.workers and the shard actors, then run again."
+                )
+            )
+        elif self._stopping and not self._training:
+            self._abort(None)
+
     def _abort(self, failure: EmbankError | None) -> None:
-        if not self._aborting:
-            self.failure, self._aborting = self.failure or failure, True
-            signal.raise_signal(signal.SIGINT)
+        """Ends the controller, and with it the main thread's wait in Ray Train."""
+        self.failure = self.failure or failure
+        if not self.aborting and not self._ended.is_set():
+            self.aborting = True
+            self._controller.abort.remote()
+            threading.Thread(target=self._kill_if_deaf, name="abort", daemon=True).start()
+
+    def _kill_if_deaf(self) -> None:
+        """The controller takes no call while it waits for workers to start, which may never end."""
+        if not self._ended.wait(_ABORT_SECONDS):
+            ray.kill(self._controller)

@@ -14,10 +14,15 @@ from app.config.schema import ClusterConfig
 from app.data.groups import RowGroup
 from app.errors import EmbankError
 from app.serving.scoring import Result, Task
-from app.workers.cluster import alive_nodes, connect, place
+from app.workers.cluster import on_ray, place, place_on_cluster
+from app.workers.installation import check_installation
+from app.workers.nodes import usable_nodes
+from app.workers.worker_log import forward_log
 
 _MOST_SHARE_ROWS, _RESTARTS, _CLOSE_SECONDS = 2**18, 3, 30
 _SHARE_HOURS = 6  # The first share waits for a run to be exported.
+
+log = logging.getLogger(__name__)
 
 
 class ScoringActor:
@@ -25,11 +30,19 @@ class ScoringActor:
         torch.set_num_threads(max(1, int(cpus)))
         self._number, self._task, self._cleanup = number, task, ExitStack()
         self._score: Any = None
+        self._lines: list[tuple[int, str]] = []
+        forward_log(lambda level, line: self._lines.append((level, line)))
 
     def __repr__(self) -> str:
         return f"Scorer {self._number}"
 
-    def score(self, groups: Sequence[RowGroup]) -> list[Result] | EmbankError:
+    def score(self, groups: Sequence[RowGroup]) -> tuple[list[Result] | EmbankError, list[tuple[int, str]]]:
+        """Returns the results, and the lines that have been logged since the last call."""
+        results = self._results(groups)
+        lines, self._lines = self._lines, []
+        return results, lines
+
+    def _results(self, groups: Sequence[RowGroup]) -> list[Result] | EmbankError:
         try:
             self._score = self._score or self._cleanup.enter_context(self._task.scorer())
             return list(self._score(groups))
@@ -40,25 +53,45 @@ class ScoringActor:
         self._cleanup.close()
 
 
+def _start_actors(task: Task, most: int, workers: int | None) -> list[Any]:
+    """Returns once they run, on CPUs that other jobs have left free or have given up since."""
+    nodes = list(usable_nodes().values())
+    count = min(workers or max(sum(node.cpus >= 1 for node in nodes), 1), most)
+    cluster = ClusterConfig(workers=[count], device="cpu")
+    if not place(cluster, [node.emptied() for node in nodes]).fits:
+        raise EmbankError(f"The cluster has no room for {count} scoring worker(s). Lower --workers.")
+    cpus = place_on_cluster(cluster).cpus
+    options = {"num_cpus": cpus, "max_restarts": _RESTARTS, "max_task_retries": _RESTARTS}
+    kind = ray.remote(ScoringActor).options(scheduling_strategy="SPREAD", **options)
+    actors = [kind.remote(number, task, cpus) for number in range(count)]
+    log.info("Scoring on %d worker(s).", count)
+    starts = [actor.__ray_ready__.remote() for actor in actors]
+    if waiting := ray.wait(starts, num_returns=count, timeout=cluster.timeout_seconds)[1]:
+        raise EmbankError(
+            f"{len(waiting)} scoring worker(s) found no room in {cluster.timeout_seconds:g} s. Lower --workers, or "
+            "run again once other jobs have ended."
+        )
+    return actors
+
+
 def score_on_ray(task: Task, groups: Sequence[RowGroup], workers: int | None) -> Iterator[Result]:
-    """By default with one actor for each node."""
-    with connect(ClusterConfig(device="cpu")):
-        nodes = [node for node in alive_nodes() if node.cpus]
-        count = min(workers or max(len(nodes), 1), len(groups))
-        cluster = ClusterConfig(workers=[count], device="cpu")
-        if not (placement := place(cluster, nodes)).fits:
-            raise EmbankError(f"The cluster has no room for {count} scoring worker(s). Lower --workers.")
-        options = {"num_cpus": placement.cpus, "max_restarts": _RESTARTS, "max_task_retries": _RESTARTS}
-        kind = ray.remote(ScoringActor).options(scheduling_strategy="SPREAD", **options)
-        actors = [kind.remote(number, task, placement.cpus) for number in range(count)]
-        logging.getLogger(__name__).info("Scoring on %d worker(s).", count)
+    """By default with one actor for each node that has a free CPU."""
+    check_installation()
+    with on_ray():
+        actors, said = _start_actors(task, len(groups), workers), set[str]()
+        count = len(actors)
         calls = (actor.score.remote(share) for actor, share in zip(itertools.cycle(actors), _shares(groups, count)))
         pending = deque(itertools.islice(calls, 2 * count))
         try:
             while pending:
                 if not ray.wait([pending[0]], timeout=3600 * _SHARE_HOURS)[0]:
                     raise EmbankError(f"No scores came for {_SHARE_HOURS} hours. Check that the cluster has room.")
-                if isinstance(results := ray.get(pending.popleft()), EmbankError):
+                results, lines = ray.get(pending.popleft())
+                for level, line in lines:
+                    if line not in said:
+                        said.add(line)
+                        log.log(level, "%s", line)
+                if isinstance(results, EmbankError):
                     raise results
                 pending.extend(itertools.islice(calls, 1))
                 yield from results

@@ -1,8 +1,10 @@
 """A shard in a named actor of its own, which outlives the trainers."""
 
+import logging
+import os
 import time
 from concurrent.futures import wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from app.storage.scratch import scratch_folder
 from app.training.job import Job
 from app.workers.environment import worker_settings
 from app.workers.rendezvous import Meeting
-from app.workers.supervisor import Assignment, Supervisor, prepare_process
+from app.workers.supervisor import Assignment, Supervisor, explain, prepare_process
 
 _UNWIND_SECONDS, _ASK_SECONDS = 20, 0.2
 _MOST_NAMED = 8
@@ -45,10 +47,11 @@ class ShardActor:
 
     def serve(self, assignment: Assignment, meeting: Meeting) -> None:
         """Joins a new set of trainers, from the last checkpoint."""
-        self._unwind()
+        if not self._unwind():
+            self._start_anew(assignment)
         config, rank = assignment.job.config, meeting.trainers + self._number
         resources = config.cluster.shard_resources
-        prepare_process(assignment.working_directory, resources.get("CPU", 1))
+        prepare_process(assignment, resources.get("CPU", 1))
         try:
             self._mirror = self._mirror or Mirror(self._cleanup.enter_context(scratch_folder(Path(config.scratch_dir))))
         except EmbankError as error:
@@ -59,16 +62,30 @@ class ShardActor:
         self._supervisor = supervisor = Supervisor(
             assignment, meeting.attempt, rank, lambda: meeting.join(rank), device, self._mirror
         )
-        in_background(lambda: supervisor.watch(lambda events: None), "supervisor")
+        in_background(lambda: supervise(supervisor, rank), "supervisor")
 
     def close(self) -> None:
         self._unwind()
         self._cleanup.close()
 
-    def _unwind(self) -> None:
-        """The last attempt ends by itself once its trainers are gone, and frees its cache."""
-        if self._supervisor is not None:
-            wait([self._supervisor.outcome], _UNWIND_SECONDS)
+    def _unwind(self) -> bool:
+        """Waits for the last attempt, which ends once its trainers are gone. Returns whether it has."""
+        return self._supervisor is None or bool(wait([self._supervisor.outcome], _UNWIND_SECONDS).done)
+
+    def _start_anew(self, assignment: Assignment) -> None:
+        """Ends the process, to free a stuck attempt's cache and files. Ray rebuilds the actor, and repeats the call."""
+        line = f"Shard actor {self._number} is stuck in the last attempt, so it is rebuilt from run.dir."
+        ray.get(assignment.mailbox.say.remote(logging.WARNING, line))
+        os._exit(1)
+
+
+def supervise(supervisor: Supervisor, rank: int) -> None:
+    """Watches a rank, and posts its own failure, for which nobody waits. The driver tells of a lost mailbox."""
+    with suppress(ray.exceptions.RayActorError):
+        try:
+            supervisor.watch(lambda events: None)
+        except Exception as error:
+            supervisor.post([], explain(error, rank))
 
 
 def _tables_of(number: int, job: Job, mailbox: Any) -> list[str]:

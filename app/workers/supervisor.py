@@ -26,6 +26,7 @@ from app.training.job import Job
 from app.training.rank import run_job
 from app.workers.mailbox import Orders
 from app.workers.stalls import Sighting
+from app.workers.worker_log import forward_log
 
 _POST_SECONDS = 0.5
 
@@ -38,15 +39,28 @@ class Assignment:
     mailbox: Any
     shards: list[Any]
     """The shard actors, if there are any."""
+    answer_seconds: float
+    """How long a shard actor may take to answer, before it counts as dead."""
 
 
-def prepare_process(working_directory: str, cpus: float) -> None:
-    if working_directory not in sys.path:
-        sys.path.append(working_directory)
+def prepare_process(assignment: Assignment, cpus: float) -> None:
+    forward_log(assignment.mailbox.say.remote)
+    if assignment.working_directory not in sys.path:
+        sys.path.append(assignment.working_directory)
     torch.set_num_threads(max(1, int(cpus)))
     with suppress(OSError, ValueError):  # Each segment holds a file open.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def explain(error: BaseException, rank: int, model: str = "") -> EmbankError:
+    """Says where an unexpected error arose: in the user's model, whose lines are all that matter then, or elsewhere."""
+    module = sys.modules.get(model.partition(":")[0]) if ":" in model else None
+    frames = traceback.extract_tb(error.__traceback__)
+    if own := [frame for frame in frames if frame.filename == getattr(module, "__file__", None)]:
+        cause = "".join(traceback.format_exception_only(error) + traceback.format_list(own))
+        return EmbankError(f"The model {model} failed on rank {rank}. {cause.rstrip()}")
+    return EmbankError(f"Rank {rank} failed.\n{''.join(traceback.format_exception(error)).rstrip()}")
 
 
 class Supervisor:
@@ -75,8 +89,8 @@ class Supervisor:
                 run_job(assignment.job, world, device, self.host)
             except EmbankError as error:
                 return type(error)(str(error))  # Without its frames, which hold the shard's memory.
-            except BaseException:
-                return EmbankError(f"Rank {rank} failed.\n{traceback.format_exc().rstrip()}")
+            except BaseException as error:
+                return explain(error, rank, assignment.job.config.model.name)
             return None
 
         self.outcome = in_background(run_rank, "rank")
@@ -92,8 +106,6 @@ class Supervisor:
             except TransientError as broken:
                 error = error or broken
             orders = self.post(events, error)
-            if orders.save:
-                self.host.save.set()
             if orders.stop:
                 self.host.stop.set()
             if done or orders.failure or orders.broken:

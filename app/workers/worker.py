@@ -12,9 +12,9 @@ import ray
 import ray.train.torch
 from ray.train.collective import broadcast_from_rank_zero
 
-from app.errors import TransientError
+from app.errors import EmbankError, TransientError
 from app.tracking.events import Event, Saved, Summary
-from app.workers.backend import RunFailedError
+from app.workers.backend import OutgrownError, RunFailedError, hide_from_console, last_line
 from app.workers.liaison import Liaison
 from app.workers.rendezvous import Meeting, listen
 from app.workers.supervisor import Assignment, Supervisor, prepare_process
@@ -24,8 +24,15 @@ _GRACE_SECONDS, _UNWIND_SECONDS, _ABORT_SECONDS = 1, 10, 30
 
 def run_worker(assignment: Assignment) -> None:
     """Returns when training has finished. After any error but a RunFailedError, Ray Train starts another attempt."""
-    prepare_process(assignment.working_directory, assignment.cpus)
-    _quieten_ray_train()
+    prepare_process(assignment, assignment.cpus)
+    hide_from_console(_is_noise)
+    try:
+        _run_attempt(assignment)
+    except ray.exceptions.RayActorError as error:
+        raise TransientError(f"One of the run's actors was lost: {last_line(error)}") from None
+
+
+def _run_attempt(assignment: Assignment) -> None:
     rank = ray.train.get_context().get_world_rank()
     listener = listen() if rank == 0 else None
     meeting = _arrange_meeting(assignment, listener)
@@ -47,30 +54,24 @@ def run_worker(assignment: Assignment) -> None:
     if orders.broken and not orders.failure:
         time.sleep(_GRACE_SECONDS)  # The peer that went away may be about to say why.
         if not (orders := supervisor.post([], None)).failure:
-            raise TransientError("A worker, a shard or a server was lost.")
+            raise TransientError((shards and shards.loss) or "A worker, a shard or a server was lost.")
     if orders.failure:
         wait([supervisor.outcome], _UNWIND_SECONDS)  # So that it removes its scratch files.
         time.sleep(_GRACE_SECONDS)  # And the others theirs, since Ray Train kills them once one has raised.
         raise RunFailedError(orders.failure)
     liaison.close()
     if rank == 0 and not finished.is_set():
-        ray.get(assignment.mailbox.confirm_stop.remote())
+        if not ray.get(assignment.mailbox.confirm_stop.remote()):
+            raise OutgrownError("The workers saved and stopped, since there is room for more.")
         time.sleep(_ABORT_SECONDS)  # The driver aborts the run, so that Ray Train does not record it as finished.
 
 
-def _quieten_ray_train() -> None:
-    """It echoes every report, whatever its log level, and the tracebacks of errors that the driver explains."""
-
-    def is_news(record: logging.LogRecord) -> bool:
-        message = str(record.msg)
-        if message.startswith("Error in training function"):
-            return not isinstance(sys.exception(), RunFailedError | TransientError)
-        return not message.startswith("Reporting training result")
-
-    for name in (None, "ray.train"):
-        for handler in logging.getLogger(name).handlers:
-            if isinstance(handler, logging.StreamHandler):  # Its log files keep everything.
-                handler.addFilter(is_news)
+def _is_noise(record: logging.LogRecord) -> bool:
+    """Ray Train echoes every report, whatever its log level, and the tracebacks of errors that the driver explains."""
+    message = str(record.msg)
+    if message.startswith("Error in training function"):
+        return isinstance(sys.exception(), RunFailedError | TransientError)
+    return message.startswith("Reporting training result")
 
 
 def _arrange_meeting(assignment: Assignment, listener: socket.socket | None) -> Meeting:
@@ -84,16 +85,34 @@ def _arrange_meeting(assignment: Assignment, listener: socket.socket | None) -> 
 
 
 class _Shards:
-    """Calls the shard actors to a meeting, and notices one that Ray has since rebuilt."""
+    """Calls the shard actors to a meeting, and notices one that has frozen, or that Ray has since rebuilt."""
 
     def __init__(self, assignment: Assignment, meeting: Meeting) -> None:
-        self._actors, self._attempt = assignment.shards, meeting.attempt
-        ray.get([actor.serve.remote(assignment, meeting) for actor in self._actors])
-        self._asked: list[Any] = []
+        self._actors, self._attempt, self._patience = assignment.shards, meeting.attempt, assignment.answer_seconds
+        self._asked: dict[Any, int] = {}
+        self._asked_at = 0.0
+        self.loss: str | None = None
+        try:
+            ray.get([actor.serve.remote(assignment, meeting) for actor in self._actors])
+        except (ray.exceptions.ActorDiedError, ray.exceptions.RayTaskError) as error:  # Ray rebuilds any that it can.
+            failure = EmbankError(f"A shard actor could not start: {last_line(error)}")
+            ray.get(assignment.mailbox.post.remote(meeting.attempt, 0, [], failure))
+            raise RunFailedError(str(failure)) from None
 
     def check(self) -> None:
-        if self._asked:
-            answered, self._asked = ray.wait(self._asked, num_returns=len(self._asked), timeout=0)
-            if any(attempt != self._attempt for attempt in ray.get(answered)):
-                raise TransientError("A shard actor died.")
-        self._asked = self._asked or [actor.attempt.remote() for actor in self._actors]
+        """Raises a TransientError if a shard is lost. It does not wait for their answers."""
+        if not self._asked:
+            self._asked = {actor.attempt.remote(): number for number, actor in enumerate(self._actors)}
+            self._asked_at = time.monotonic()
+            return
+        answered, silent = ray.wait(list(self._asked), num_returns=len(self._asked), timeout=0)
+        for answer in answered:
+            number = self._asked.pop(answer)
+            if ray.get(answer) != self._attempt:
+                self.loss = f"Shard actor {number} died."
+        if time.monotonic() - self._asked_at > self._patience:
+            for number in map(self._asked.pop, silent):
+                ray.kill(self._actors[number], no_restart=False)
+                self.loss = f"Shard actor {number} stopped answering."
+        if self.loss:
+            raise TransientError(self.loss)

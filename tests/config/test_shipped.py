@@ -1,9 +1,11 @@
 """Every file in configs/ loads, in whatever is to read it."""
 
+import hashlib
 import itertools
 import json
 import os
 import shlex
+import tomllib
 from pathlib import Path
 
 import jsonschema
@@ -34,6 +36,15 @@ def test_ray_takes_the_runtime_environments():
         assert int(RuntimeEnv(**fields).env_vars()["RAY_JOB_STOP_WAIT_TIME_S"]) > 3
 
 
+def test_the_runtime_environment_changes_with_the_dependencies():
+    """Ray installs again only when the text of the `pip` list has changed."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needs = [project["dependencies"], *(project["optional-dependencies"][extra] for extra in ("cpu", "gpu"))]
+    digest = hashlib.sha256(json.dumps(needs).encode()).hexdigest()[:8]
+    (line,) = read("runtime_env.yaml")["pip"]
+    assert line.endswith(f" # dependencies {digest}"), f"put {digest} in configs/runtime_env.yaml"
+
+
 def test_the_ray_job_s_command_asks_for_what_its_cluster_has():
     spec = read("rayjob.yaml")["spec"]
     _, _, path, *overrides = shlex.split(spec["entrypoint"])
@@ -43,6 +54,13 @@ def test_the_ray_job_s_command_asks_for_what_its_cluster_has():
     assert config.cluster.shard_actors == shards["minReplicas"]
     assert config.cluster.shard_resources.keys() - {"CPU"} == shards["resources"].keys()
     assert config.storage.dir == shards["template"]["spec"]["containers"][0]["volumeMounts"][0]["mountPath"]
+
+
+def test_the_ray_job_starts_with_the_fewest_trainers_and_can_grow():
+    """KubeRay submits a job once every group has `replicas` running pods, and only an autoscaler adds more."""
+    cluster = read("rayjob.yaml")["spec"]["rayClusterSpec"]
+    assert all(group["replicas"] == group["minReplicas"] for group in cluster["workerGroupSpecs"])
+    assert cluster["enableInTreeAutoscaling"]
 
 
 @pytest.mark.skipif("KUBERAY_CRD" not in os.environ, reason="needs KUBERAY_CRD, the path of ray.io_rayjobs.yaml")

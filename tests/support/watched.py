@@ -1,7 +1,7 @@
 """A run of the real command that a test can watch, disturb, and compare with an undisturbed one."""
 
 import json
-import shutil
+from contextlib import contextmanager
 
 import pyarrow.parquet as pq
 import torch
@@ -13,6 +13,19 @@ from tests.support.plain import bag
 from tests.support.ranks import train
 from tests.support.servers import BIN, ROOT, running, wait_until
 
+# The workers import this with the model. It stands for a store that is slow to take a checkpoint.
+_HELD_COMMITS = """
+from app.checkpoint.archive import Archive
+
+def held_commit(archive, manifest, *rest, commit=Archive.commit, **named):
+    while os.path.exists("{gate}.hold"):
+        open(f"{gate}.held-{{manifest.step}}", "w").close()
+        time.sleep(0.1)
+    return commit(archive, manifest, *rest, **named)
+
+Archive.commit = held_commit
+"""
+
 
 class WatchedRun:
     """It crawls until `hurry` is called, so that it does not end before the test has disturbed it."""
@@ -21,7 +34,8 @@ class WatchedRun:
         self.folder, self.overrides, self.steps = folder, overrides, 20 * epochs
         self.gate, self.run_dir = folder / "gate", run_dir or str(folder / "run")
         self.gate.touch()
-        shutil.copy(ROOT / "tests/support/models.py", folder / "watched_models.py")
+        models = (ROOT / "tests/support/models.py").read_text()
+        (folder / "watched_models.py").write_text(models + _HELD_COMMITS.format(gate=self.gate))
         self.tree = click_config(write_clicks(folder / "train.parquet"))
         self.tree["data"]["shuffle"], self.tree["train"]["epochs"] = True, epochs
         self.tree["train"] |= {"optimizer": "sgd", "lr": 0.05}
@@ -61,6 +75,14 @@ class WatchedRun:
             return first_step[0] < (status["checkpoint_step"] or 0) < status["step"] and status
 
         return wait_until(ready)
+
+    @contextmanager
+    def in_a_save(self):
+        """A checkpoint has been begun, and is not committed until the context ends. Yields its step."""
+        (hold := self.gate.with_suffix(".hold")).touch()
+        (marker,) = wait_until(lambda: list(self.folder.glob("gate.held-*")))
+        yield int(marker.name.rpartition("-")[2])
+        hold.unlink()
 
     def hurry(self):
         self.gate.unlink()

@@ -1,17 +1,20 @@
 """Runs on a multi-node Ray cluster, whose processes and nodes die and arrive."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, contextmanager
 
 import psutil
+import pyarrow.parquet as pq
 import pytest
 
 from tests.support.s3 import Bucket
-from tests.support.servers import embank, environment, ray_head, ray_node, wait_until
+from tests.support.servers import embank, environment, ray_head, ray_node, running, wait_until
 from tests.support.watched import WatchedRun
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
@@ -19,8 +22,9 @@ pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    """The head has no CPUs, so workers run only on the nodes that a test adds."""
-    with ray_head(tmp_path_factory.mktemp("ray"), "--num-cpus", 0, "--resources", '{"ssd": 2}') as access:
+    """The head has no CPUs, so workers run only on the nodes that a test adds. It has no dashboard either."""
+    options = "--num-cpus", 0, "--resources", '{"ssd": 2}', "--include-dashboard=false"
+    with ray_head(tmp_path_factory.mktemp("ray"), *options) as access:
         yield access
 
 
@@ -34,6 +38,18 @@ def is_alive(member):
     return psutil.pid_exists(member["pid"]) and psutil.Process(member["pid"]).status() != psutil.STATUS_ZOMBIE
 
 
+@contextmanager
+def another_job(cluster, folder, cpus):
+    """Holds CPUs of the cluster."""
+    program = (
+        "import signal, ray; ray.init(); from ray.util import placement_group\n"
+        f"assert placement_group([{{'CPU': {cpus}}}]).wait(120); print('holding', flush=True); signal.pause()"
+    )
+    with running([sys.executable, "-c", program], folder / "other.log", folder, **cluster):
+        wait_until(lambda: "holding" in (folder / "other.log").read_text())
+        yield
+
+
 @pytest.mark.parametrize("shard_actors", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_two_workers_become_one_and_then_three(cluster, nodes, tmp_path, monkeypatch, shard_actors):
     monkeypatch.syspath_prepend(tmp_path)
@@ -42,14 +58,20 @@ def test_two_workers_become_one_and_then_three(cluster, nodes, tmp_path, monkeyp
     shardings += ["tables.user.sharding=replicated", "tables.tag_sum.sharding=row_wise"]
     run = WatchedRun(tmp_path, f"cluster={{workers: [1, 3], cpus_per_worker: 1{placement}}}", *shardings)
     doomed = nodes.enter_context(ExitStack())
-    nodes.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 1))
+    nodes.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 2))
+    nodes.enter_context(another_job(cluster, tmp_path, cpus=1))
     doomed.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 1))
     with run.start(cluster) as driver:
         two = run.wait_for(driver, workers=2)
         doomed.close()
-        run.wait_for(driver, workers=1)
-        nodes.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 2))
+        (alone,) = run.wait_for(driver, workers=1)["workers"]
+        with run.in_a_save() as saving:
+            nodes.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 2))
+            wait_until(lambda: "There is room for 3 workers" in run.log() or not is_alive(alone))
+            time.sleep(3)
+            assert is_alive(alone), "the save was cut off"
         three = run.wait_for(driver, workers=3)
+        assert int(re.search(r"Training on 3 worker.* of step (\d+)", run.log())[1]) > saving
         # The workers are now on two nodes, as one and two. The shard actors share the head.
         spans = sorted(len(three["placement"][name]["ranks"]) for name in ("item", "tag_mean"))
         assert spans == ([2, 2] if shard_actors else [1, 2])
@@ -66,6 +88,62 @@ def test_two_workers_become_one_and_then_three(cluster, nodes, tmp_path, monkeyp
     sizes = run.check_against_an_undisturbed_run(tolerance=1e-5)["world_sizes"]
     assert sizes[sizes.index(2) :][:3] == [2, 1, 3]
     assert not list((tmp_path / "ssd").iterdir())
+
+
+def test_a_run_with_shard_actors_outlives_frozen_and_killed_processes_beside_another_job(
+    cluster, nodes, tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    layout = "cluster={workers: 2, shard_actors: 1}"
+    run = WatchedRun(tmp_path, layout, epochs=5)
+    nodes.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 4))
+    nodes.enter_context(another_job(cluster, tmp_path, cpus=2))
+    with run.start(cluster | {"RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": "15"}) as driver:
+        status = run.wait_for(driver, workers=2)
+        for group, fault in [("workers", signal.SIGSTOP), ("shards", signal.SIGKILL), ("shards", signal.SIGSTOP)]:
+            victim = status[group][0]
+            os.kill(victim["pid"], fault)
+            status = run.wait_for(driver, workers=2, unlike=status)
+            assert not is_alive(victim)
+        (pointers,) = tmp_path.glob("run/ray/*")
+        (pointers / f"step-{run.steps:010d}").touch()  # In the way of the last report to Ray Train.
+        run.hurry()
+        assert driver.wait() == 0, run.log()
+    assert run.check_against_an_undisturbed_run(layout, tolerance=0)["restarts"] == 3
+    assert not list((tmp_path / "ssd").iterdir())
+    assert run.log().count("Restarting from the last checkpoint") == 3, run.log()
+    assert run.log().count("Ray Train's list of checkpoints") == 1, run.log()
+
+    done = embank("predict", "run", "train.parquet", "scores.parquet", "--workers", 1, cwd=tmp_path, **cluster)
+    assert done.returncode == 0, done.stderr
+    assert pq.read_metadata(tmp_path / "scores.parquet").num_rows == 475
+
+
+def test_the_wait_for_room_ends_on_its_timeout_and_on_sigterm(cluster, nodes, tmp_path):
+    run = WatchedRun(tmp_path, "cluster.timeout_seconds=5")
+    with run.start(cluster) as driver:
+        assert driver.wait(150) == 1
+    assert "Error: No workers ran for 5 s" in run.log()
+
+    nodes.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 1))
+    nodes.enter_context(another_job(cluster, tmp_path, cpus=1))
+    run.overrides = ()
+    with run.start(cluster) as driver:
+        wait_for_a_request_to_time_out(cluster, tmp_path)
+        driver.terminate()
+        assert driver.wait(150) == 1
+    assert "Error: Interrupted. There is no checkpoint yet." in run.log()
+    assert run.log().count("Waiting for room") == 2
+
+
+def wait_for_a_request_to_time_out(cluster, folder):
+    """Ray Train asks for its workers' CPUs as a placement group, and removes one that it has waited for in vain."""
+    program = (
+        "import time, ray; ray.init(); groups = ray.util.placement_group_table\n"
+        "while not (asked := [key for key, x in groups().items() if x['state'] == 'PENDING']): time.sleep(0.2)\n"
+        "while groups()[asked[0]]['state'] == 'PENDING': time.sleep(0.2)"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=folder, env=environment(**cluster), check=True, timeout=300)
 
 
 @pytest.mark.slow
@@ -86,11 +164,11 @@ def test_a_run_on_s3_outlives_a_killed_driver_a_killed_worker_and_ctrl_c_bit_for
     with run.start(cluster) as driver:
         resumed = run.wait_for(driver, workers=2, unlike=first)
         os.kill(resumed["workers"][0]["pid"], signal.SIGKILL)
-        running = run.wait_for(driver, workers=2, unlike=resumed)
+        later = run.wait_for(driver, workers=2, unlike=resumed)
         driver.send_signal(signal.SIGINT)
         assert driver.wait() == 1
     stopped = run.read("status.json")
-    assert stopped["checkpoint_step"] == stopped["step"] > running["checkpoint_step"]
+    assert stopped["checkpoint_step"] == stopped["step"] > later["checkpoint_step"]
     assert f"The same command resumes after step {stopped['step']}." in run.log()
     run.hurry()
     with run.start(cluster) as driver:
@@ -111,6 +189,7 @@ def test_a_preemption_notice_brings_a_checkpoint_and_a_model_s_error_is_not_retr
         run.gate.with_suffix(".bug").touch()
         assert driver.wait() == 1
     assert "ZeroDivisionError: a bug in the model" in run.log()
+    assert re.search(r'watched_models.py", line \d+, in forward', run.log())
     assert run.log().count("Training on 1 worker") == 1
 
 

@@ -16,6 +16,15 @@ from app.workers.cluster import Node, Placement, place
         ("auto", ClusterConfig(workers=[3]), [Node(2, 0)], Placement(1, gpu=False, fits=False)),
         ("auto", ClusterConfig(workers=[1, 3]), [Node(8, 0), Node(8, 0)], Placement(4, gpu=False, fits=True)),
         ("auto", ClusterConfig(workers=[1, 8]), [Node(8, 2)], Placement(4, gpu=True, fits=True)),
+        ("auto", ClusterConfig(workers=[2]), [Node(5, 0, held_cpus=11)], Placement(2, gpu=False, fits=True)),
+        ("auto", ClusterConfig(), [Node(8, 0, held_gpus=1)], Placement(1, gpu=True, fits=False)),
+        ("auto", ClusterConfig(shard_actors=2, shard_resources={"CPU": 3}), [Node(8, 0)], Placement(2, False, True)),
+        (
+            "auto",
+            ClusterConfig(shard_actors=1, shard_resources={"CPU": 4, "ssd": 1}),
+            [Node(8, 0), Node(4, 0, resources={"ssd": 1})],
+            Placement(8, gpu=False, fits=True),
+        ),
     ],
 )
 def test_workers_share_out_what_the_nodes_have(monkeypatch, address, config, nodes, expected):

@@ -1,0 +1,30 @@
+"""Refuses a job for which Ray has reused an installation of an earlier wheel."""
+
+import hashlib
+import json
+from importlib import metadata
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from app.errors import InputError
+from app.workers.environment import job_config
+
+_PACKAGE = Path(__file__).parents[1]
+_UPLOADS = "/working_dir_files/"
+
+
+def check_installation() -> None:
+    """Ray knows a `pip` environment by the text of its list, so it misses a new wheel under an old name."""
+    if not (job_config().get("runtime_env") or {}).get("pip"):
+        return
+    for installed in metadata.distributions(name="embank", path=[str(_PACKAGE.parent)]):
+        origin = json.loads(installed.read_text("direct_url.json") or "{}")
+        digest = origin.get("archive_info", {}).get("hashes", {}).get("sha256")
+        # Such as /tmp/ray/.../working_dir_files/_ray_pkg_1a2b/dist/embank-0.1.0-py3-none-any.whl
+        wheel = Path(unquote(urlsplit(origin.get("url", "")).path).partition(_UPLOADS)[2].partition("/")[2])
+        if digest and wheel.is_file() and hashlib.sha256(wheel.read_bytes()).hexdigest() != digest:
+            raise InputError(
+                f"Ray has reused its installation of an earlier {wheel}, so this job would run old code. "
+                "Change the wheel's line in the runtime environment's `pip` list, if only by a comment at its end, "
+                "or name a clone's `app` folder under `py_modules`."
+            )
