@@ -98,6 +98,19 @@ class Gated(Smooth):
         return super().forward(dense, pooled)
 
 
+class Mover(Smooth):
+    """Moves a folder as evaluation begins. The trial before training is all zeros, and does not count."""
+
+    def __init__(self, dense_dim, feature_dims, source, target):
+        super().__init__(dense_dim, feature_dims)
+        self.source, self.target = source, target
+
+    def forward(self, dense, pooled):
+        if not self.training and dense.any() and not os.path.exists(self.target):
+            os.rename(self.source, self.target)
+        return super().forward(dense, pooled)
+
+
 class WrongShape(Smooth):
     def forward(self, dense, pooled):
         return torch.zeros(len(dense), 2)
