@@ -64,7 +64,7 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         raise InputError(f"{source}{line} is not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         reason = str(error).splitlines()[0]
-        raise InputError(f"{source} is not valid YAML ({reason}). It must be plain text.") from None
+        raise InputError(f"{source} is not valid YAML ({reason}). It must be UTF-8 text.") from None
 
 
 def _refuse_huge(root: yaml.Node, source: str) -> None:
