@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from app.commands.training import AsJson, Model, Scratch
+from app.commands.training import AsJson, Encoding, Model, Scratch
 from app.errors import InputError
 
 if TYPE_CHECKING:
@@ -91,14 +91,17 @@ def evaluate(
     as_json: AsJson = False,
     workers: Workers = None,
     scratch: Scratch = None,
+    encoding: Encoding = None,
 ) -> None:
     """Show the metrics of a run's last checkpoint, or of an export."""
     from app.metrics.report import in_words
     from app.serving import evaluation
     from app.serving.coverage import Coverage
 
-    coverage = Coverage()
-    metrics = evaluation.evaluate(_model(run), data and _location(data), _scratch(scratch), _runner(workers), coverage)
+    if encoding and not data:
+        raise InputError("--encoding is for DATA, and the run's own data is read as in training. Give DATA too.")
+    coverage, location = Coverage(), data and _location(data)
+    metrics = evaluation.evaluate(_model(run), location, _scratch(scratch), _runner(workers), coverage, encoding)
     metrics["ids_with_row"] = coverage.shares
     print(json.dumps(metrics, indent=2) if as_json else f"Step {metrics['step']:,}: " + "\n".join(in_words(metrics)))
 
@@ -111,6 +114,7 @@ def predict(
     keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN ...", help="Columns to copy to the output.")] = None,
     workers: Workers = None,
     scratch: Scratch = None,
+    encoding: Encoding = None,
 ) -> None:
     """Write each row's probability, in the column `score` and in the data's order."""
     if more and not keep:
@@ -118,7 +122,9 @@ def predict(
     from app.serving import prediction
 
     columns = [*(keep or []), *(more or [])]
-    rows = prediction.predict(_model(run), _location(data), _output(out), columns, _scratch(scratch), _runner(workers))
+    rows = prediction.predict(
+        _model(run), _location(data), _output(out), columns, _scratch(scratch), _runner(workers), encoding
+    )
     log.info("Wrote %s scores to %s.", f"{rows:,}", out)
 
 

@@ -12,6 +12,9 @@ import typer
 from app.errors import EmbankError, InputError
 
 ConfigFile = Annotated[Path, typer.Argument(help="A YAML config.")]
+Encoding = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Of DATA's text files, such as shift_jis, in place of data.encoding.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Model = Annotated[str, typer.Argument(metavar="RUN_OR_EXPORT", help="A run.dir or an export, local or a URI.")]
 Scratch = Annotated[Path | None, typer.Option(help="A local folder for temporary files. Default: TMPDIR or /var/tmp.")]
@@ -48,11 +51,13 @@ def init(
     evaluation: Annotated[list[str] | None, typer.Option("--eval", help="Default: a share of DATA.")] = None,
     columns: Annotated[str, typer.Option(help="Names for text that has no header, with commas between.")] = "",
     threshold: Annotated[float | None, typer.Option(help="The label is positive from this value up.")] = None,
+    encoding: Encoding = None,
 ) -> None:
     """Write a commented config that trains as it is, from a sample of the data."""
     from app.proposal.writing import propose_config, save_config
 
-    text = propose_config(data, label, evaluation or [], [x.strip() for x in columns.split(",") if columns], threshold)
+    names = [name.strip() for name in columns.split(",") if columns]
+    text = propose_config(data, label, evaluation or [], names, threshold, encoding)
     if output is None:
         print(text, end="")
     else:

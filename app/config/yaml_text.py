@@ -36,8 +36,9 @@ class _Loader(yaml.SafeLoader):
 
 
 # A config is stored as JSON, which has none of these.
+_Loader.yaml_constructors = dict(_Loader.yaml_constructors)
 for _name in ("binary", "timestamp", "set", "omap", "pairs"):
-    _Loader.add_constructor(_TAG + _name, lambda loader, node: loader.construct_undefined(node))
+    del _Loader.yaml_constructors[_TAG + _name]
 
 # YAML 1.2's core types replace PyYAML's 1.1 ones, which also guess at dates, octal and base 60.
 _Loader.yaml_implicit_resolvers = {}

@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 
 def is_hidden(name: str) -> bool:
     """Whether a file or folder is a writer's bookkeeping. As in Spark, `_day=1` is a partition and so is not."""
-    return name.startswith(".") or (name.startswith("_") and "=" not in name) or name.endswith(".crc")
+    return (
+        name.startswith((".", "embank-scratch-")) or (name.startswith("_") and "=" not in name) or name.endswith(".crc")
+    )
 
 
 @dataclass(frozen=True)

@@ -23,13 +23,18 @@ from app.storage.scratch import scratch_folder
 
 
 def evaluate(
-    model: Trained, data: str | None, scratch: Path, runner: Runner, coverage: Coverage | None = None
+    model: Trained,
+    data: str | None,
+    scratch: Path,
+    runner: Runner,
+    coverage: Coverage | None = None,
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """Return the metrics on `data`, or on the run's own, and count its ids in `coverage`."""
     require_whole(model.description, model.location)
 
     def work(model: Trained) -> dict[str, Any]:
-        metrics = _evaluate(model, data, scratch, runner, counted := Coverage())
+        metrics = _evaluate(model, data, scratch, runner, counted := Coverage(), encoding)
         if coverage is not None:
             coverage.add(counted)
         return metrics
@@ -37,10 +42,13 @@ def evaluate(
     return model.while_pinned(work, scratch)
 
 
-def _evaluate(model: Trained, data: str | None, scratch: Path, runner: Runner, coverage: Coverage) -> dict[str, Any]:
+def _evaluate(
+    model: Trained, data: str | None, scratch: Path, runner: Runner, coverage: Coverage, encoding: str | None
+) -> dict[str, Any]:
     trained_with = model.manifest.config.get("data", {}) if model.manifest else {}
     config = model.description.config
-    config = replace(config, data=replace(config.data, max_bad_rows=trained_with.get("max_bad_rows", 0)))
+    reading = {"max_bad_rows": trained_with.get("max_bad_rows", 0), "encoding": encoding or config.data.encoding}
+    config = replace(config, data=replace(config.data, **reading))
     with scratch_folder(scratch) as folder:
         if data:
             groups = _open(config, "DATA", [data], folder)

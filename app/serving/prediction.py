@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -24,10 +25,13 @@ from app.serving.trained import Trained
 from app.uris import is_uri
 
 
-def predict(model: Trained, data: str, out: str, keep: Sequence[str], scratch: Path, runner: Runner) -> int:
+def predict(
+    model: Trained, data: str, out: str, keep: Sequence[str], scratch: Path, runner: Runner, encoding: str | None = None
+) -> int:
     """Writes the scores of `data` to `out`, after the columns to `keep`. Returns how many rows it wrote."""
     require_whole(model.description, model.location)
     config = model.description.config
+    config = replace(config, data=replace(config.data, encoding=encoding or config.data.encoding))
     kept = [Column(name, "--keep", "raw") for name in dict.fromkeys(keep)]
     for name, _ in score_columns(config.data.labels):
         if name in keep:

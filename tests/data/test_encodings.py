@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import yaml
 
 from app.config import build_config, load_config
 from app.data.formats import streams
@@ -10,6 +11,8 @@ from app.errors import InputError
 from tests.support.clicks import click_config
 from tests.support.formats import bags_of, read
 from tests.support.plain import id_of
+from tests.support.ranks import train
+from tests.support.servers import embank
 
 
 def text_of(words, kind="csv"):
@@ -87,3 +90,17 @@ def test_a_config_is_read_as_editors_save_it(tmp_path, saved):
         "data: {train: a, label: käuft}\ntables: {t: {dim: 2, features: [x]}}", saved
     )
     assert load_config(path).data.label == "käuft"
+
+
+def test_the_commands_take_an_encoding_for_their_data(tmp_path):
+    lines = "y,id\n" + "".join(f"{i % 2},{word}\n" for i, word in enumerate(["商品", "書品", "、"] * 20))
+    for encoding in ("shift_jis", "utf-8"):
+        (tmp_path / f"{encoding}.csv").write_text(lines, encoding)
+    done = embank("init", "shift_jis.csv", "--label", "y", "--encoding", "shift_jis", cwd=tmp_path)
+    tree = yaml.safe_load(done.stdout)
+    assert tree["data"]["encoding"] == "shift_jis"
+    train(tree, f"data.train={tmp_path}/shift_jis.csv", f"run.dir={tmp_path}/run")
+    done = embank("predict", "run", "utf-8.csv", "out.parquet", "--encoding", "utf-8", cwd=tmp_path)
+    assert "Ids that have a row: id 100.0%" in done.stderr
+    done = embank("eval", "run", "utf-8.csv", "--encoding", "utf-8", "--json", cwd=tmp_path)
+    assert json.loads(done.stdout)["ids_with_row"] == {"id": 1}

@@ -52,6 +52,7 @@ class Cells:
 
     def tidy(self, cells: pa.Array, reject: Reject) -> pa.Array:
         if self.column.role == "raw":
+            cells = pc.utf8_ltrim(cells, "\t")  # With which `predict` keeps a cell text for a spreadsheet.
             cells = pc.if_else(pc.equal(cells, ""), None, cells)
             self._watch(cells)
             return cells
