@@ -98,7 +98,7 @@ def test_a_folder_whose_upload_fails_halfway_is_taken_back(bucket, proxy, tmp_pa
     with pytest.raises(StorageError, match="Cannot write"):
         import_tables(tmp_path / "a.pt", bucket.uri("tables", proxy.port), tmp_path)
     assert files_in(bucket.uri("tables")) == {}
-    tables = import_tables(tmp_path / "a.pt", bucket.uri("tables", proxy.port), tmp_path)
+    tables = import_tables(tmp_path / "a.pt", bucket.uri("tables"), tmp_path)
     assert np.array_equal(pq.read_table(open_file(tables["b"]["init_from"]))["embedding"].to_pylist(), np.ones((3, 2)))
 
 
