@@ -7,12 +7,14 @@ from contextlib import suppress
 from typing import Any
 
 from app.config import Config
-from app.data.discovery import list_files
-from app.data.fingerprints import fingerprint
+from app.data.delta_tables import Versions
+from app.data.pretrained import fingerprints_of, list_pretrained
 from app.errors import InputError
 
 BAD_ROWS = "the count of bad rows"
 """A setting that is known only once the data is open."""
+TABLE_VERSIONS = "the versions of Delta tables"
+"""Stored with the settings for a resume to read by, but not compared, since `data.eval` may change."""
 _FIXED = (
     "run.seed",
     "data.dense",
@@ -42,8 +44,11 @@ _IN_TABLE_SINCE_VERSION_2 = {"buckets": None, "last": None, "hash": False, "admi
 _MOST_NAMED = 6
 
 
-def fixed_settings(config: Config) -> dict[str, Any]:
-    """The settings that decide the order of samples, or what the stored numbers mean."""
+def fixed_settings(config: Config, begun: Versions | None = None) -> dict[str, Any]:
+    """The settings that decide the order of samples, or what the stored numbers mean.
+
+    A run that resumes gives the versions of the Delta tables that it has `begun` on.
+    """
     settings: dict[str, Any] = {key: functools.reduce(getattr, key.split("."), config) for key in _FIXED}
     labels = config.data.labels
     settings["data.label"] = labels if len(labels) > 1 else labels[0]
@@ -51,11 +56,11 @@ def fixed_settings(config: Config) -> dict[str, Any]:
     settings |= {f"data.{key}": getattr(config.data, key) for key in _SINCE_VERSION_2}
     settings["data.row_group_rows"] = config.data.row_group_rows
     for name in config.tables:
-        settings |= {f"tables.{name}.{key}": value for key, value in _fixed_in_table(config, name).items()}
+        settings |= {f"tables.{name}.{key}": value for key, value in _fixed_in_table(config, name, begun).items()}
     return json.loads(json.dumps(settings, default=str))
 
 
-def _fixed_in_table(config: Config, name: str) -> dict[str, Any]:
+def _fixed_in_table(config: Config, name: str, begun: Versions | None) -> dict[str, Any]:
     table = config.tables[name]
     settings = {key: getattr(table, key) for key in _FIXED_IN_TABLE}
     settings |= {key: getattr(config.embedding_of(table), key) for key in ("optimizer", "dtype")}
@@ -63,8 +68,7 @@ def _fixed_in_table(config: Config, name: str) -> dict[str, Any]:
     settings["hash"] = table.hash and table.rows
     if table.admit_after > 1:
         settings["admit_counters"] = table.admit_counters
-    files = list_files(f"tables.{name}.init_from", [table.init_from]) if table.init_from else []
-    settings["init_from"] = sorted(map(fingerprint, files))
+    settings["init_from"] = fingerprints_of(list_pretrained(name, config, begun))
     return settings
 
 
@@ -76,7 +80,7 @@ def check_settings(now: dict[str, Any], then: dict[str, Any], run_dir: str) -> N
         if key.endswith(".init_from")
         else f"{key} was {json.dumps(then[key])} and is now {json.dumps(now[key])}"
         for key, value in meanings(then).items()
-        if key in now and meant[key] != value
+        if key in now and key != TABLE_VERSIONS and meant[key] != value
     ]
     if len(changes) > _MOST_NAMED:
         changes[_MOST_NAMED:] = [f"and {len(changes) - _MOST_NAMED} more"]

@@ -11,13 +11,14 @@ import pyarrow.compute as pc
 
 from app.config.data import DataConfig
 from app.data.arrays import BadValueError, is_list, is_readable, is_text, is_time, map_elements, plain
-from app.data.columns import Column, Names, loosely, partition, partitions
+from app.data.columns import Column, Names, loosely
+from app.data.delta_source import open_listed
 from app.data.formats.delimited import Delimited
-from app.data.formats.detect import open_source
 from app.data.formats.json_lines import JsonLines
 from app.data.formats.source import Source
 from app.data.formats.streams import CHUNK_CHARACTERS
 from app.data.ids import spelled
+from app.data.listed import folder_keys, folder_value
 from app.data.objects import expand_vectors, is_vector, is_weight_map, split_maps
 from app.data.records import Records
 from app.data.spelling import respell_ids
@@ -45,13 +46,13 @@ class Sample:
 
 def take_sample(data: DataConfig, paths: Sequence[str]) -> Sample:
     chosen = [paths[i] for i in np.unique(np.linspace(0, len(paths) - 1, _FILES).astype(int))]
-    first = next((source for path in chosen if (source := open_source(path, data, data.labels)).names()), None)
+    first = next((source for path in chosen if (source := open_listed(path, data, data.labels)).names()), None)
     if first is None:
         raise InputError(f"{paths[0]} has no rows. Give files with data.")
     if isinstance(first, Delimited) and not data.columns and (given := _names_for_headerless(first, data.labels[0])):
         data = replace(data, columns=given)
-        first = open_source(first.path, data, data.labels)
-    sources = [open_source(path, data, data.labels) for path in chosen]
+        first = open_listed(first.path, data, data.labels)
+    sources = [open_listed(path, data, data.labels) for path in chosen]
     names_in = {source.path: _names_in(source, len(chosen)) for source in sources}
     # A column may be in some files only. A name that one file has twice is listed twice.
     names = list(names_in[first.path])
@@ -97,7 +98,7 @@ def _names_in(source: Source, files: int) -> list[str]:
             )
     else:
         names = source.names()
-    return [*names, *(key for key in partitions(source.path) if key not in names)]
+    return [*names, *(key for key in folder_keys(source.path) if key not in names)]
 
 
 def _without_objects(array: pa.Array) -> tuple[pa.Array, str | None]:
@@ -123,7 +124,7 @@ def _as_spelled(labels: Sequence[str], source: Source, names: list[str]) -> list
 
 def _array_of(records: Records, column: Column) -> pa.Array:
     """From the path, if the file has no values for it."""
-    value = partition(records.path, column)
+    value = folder_value(records.path, column)
     array = records[column] if column in records else pa.nulls(len(records), pa.string())
     return pa.repeat(value, len(records)) if value is not None and array.null_count == len(array) else array
 

@@ -10,7 +10,7 @@ from app.checkpoint.archive import Archive
 from app.checkpoint.data_files import DataFile, find_training_files
 from app.checkpoint.folder import Folder
 from app.checkpoint.manifest import Manifest
-from app.checkpoint.resumable import BAD_ROWS, check_settings, fixed_settings
+from app.checkpoint.resumable import BAD_ROWS, TABLE_VERSIONS, check_settings, fixed_settings
 from app.checkpoint.stored_order import in_stored_order
 from app.checkpoint.warm_start import WarmStart, check_same_source, find_warm_start
 from app.config import Config
@@ -62,11 +62,12 @@ def prepare_job(config: Config) -> Job:
         config, fitted = in_stored_order(config, last.settings), last.fitted
     elif warm := find_warm_start(config):
         config, fitted = in_stored_order(config, warm.manifest.settings), warm.fitted(config)
-    settings = fixed_settings(config)
+    begun = last.settings.get(TABLE_VERSIONS, {}) if last else None
+    settings = fixed_settings(config, begun)
     if last:
         check_settings(settings, last.settings, config.run_dir)
     files = find_training_files(config.data, last.data if last else None, config.run_dir, pretrained_locations(config))
-    dataset = open_dataset(replace(config, fitted=fitted), files.paths)
+    dataset = open_dataset(replace(config, fitted=fitted), files.paths, begun)
     config = dataset.config
     settings[BAD_ROWS] = dataset.skipped_train_rows
     profile = take_profile(config, dataset.train, dataset.pretrained)
@@ -82,6 +83,8 @@ def prepare_job(config: Config) -> Job:
         if warm:
             warm = replace(warm, anew=weights_to_start_anew(model, config, warm))
         run = _name_run(archive, config, settings, files.recorded, warm)
+    if versions := dataset.versions:
+        settings[TABLE_VERSIONS] = versions
     return Job(
         config=config,
         run=run,

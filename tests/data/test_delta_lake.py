@@ -15,13 +15,16 @@ from pyarrow import fs
 
 from app.checkpoint.data_files import DataFile, find_training_files
 from app.config import build_config
+from app.config.yaml_text import parse_yaml
 from app.data.columns import Column
 from app.data.delta_source import open_listed
 from app.data.discovery import list_files
 from app.data.fingerprints import fingerprint
 from app.data.ids import to_ids
+from app.data.pretrained import fingerprints_of
 from app.errors import InputError
 from app.planning.report import plan_run
+from app.proposal.writing import propose_config
 from app.serving.evaluation import evaluate
 from app.serving.exporting import export
 from app.serving.prediction import predict
@@ -223,6 +226,42 @@ def test_eval_data_in_the_same_table_keeps_to_that_version_too(table, tmp_path):
     job = prepare_job(build_config(tree))
     assert ids_in(samples_in(job, training=False)) == [x for x in range(1000, 2000) if x % 3 == 0]
     assert ids_in(samples_in(job)) == [x for x in range(1000, 2000) if x % 3]
+
+
+def test_other_tables_of_eval_data_and_pretrained_rows_keep_to_their_versions_too(table, tmp_path):
+    def overwrite(number):
+        write_deltalake(tmp_path / "lake/eval", rows(number, number + 2), mode="overwrite")
+        vectors = pa.table({"id": [number], "embedding": [[1.0, 2.0]]})
+        write_deltalake(tmp_path / "lake/vectors", vectors, mode="overwrite")
+
+    tree = config_of(tmp_path / "lake", eval=f"{tmp_path}/lake/eval")
+    settings = f"run.dir={tmp_path}/run", f"tables.t.init_from={tmp_path}/lake/vectors"
+    for steps in (1, 2):
+        overwrite(steps)
+        train(tree, *settings, f"train.max_steps={steps}")
+    job = prepare_job(build_config(tree, settings))
+    assert (ids_in(samples_in(job, training=False)), ids_in(samples_in(job))) == ([1, 2], list(range(1000, 2000)))
+    assert pq.read_table(job.pretrained["t"][0].path)["id"].to_pylist() == [1]
+    other = f"data.eval={table}/day=0"
+    assert train(tree, *settings, other, "train.max_steps=3").started.step == 2
+
+
+def test_rows_deleted_from_pretrained_ones_by_a_vector_count_as_other_content(tmp_path):
+    write_deltalake(table := tmp_path / "vectors", pa.table({"id": [1, 2], "embedding": [[1.0, 2.0]] * 2}))
+    before = fingerprints_of(list_files("init_from", [str(table)]))
+    assert before == [fingerprint(str(path)) for path in table.glob("*.parquet")]
+    delete_by_vector(table, actions(table, "add")[0], [0])
+    assert fingerprints_of(list_files("init_from", [str(table)])) != before
+
+
+def test_init_proposes_the_table_s_own_names_and_partitions(tmp_path):
+    content = pa.table({"y": [0, 1] * 30, "user_id": [x % 7 for x in range(60)], "site": ["a", "b", "c"] * 20})
+    mapped = {"delta.columnMapping.mode": "name"}
+    write_deltalake(table := tmp_path / "table", content, partition_by=["site"], configuration=mapped)
+    write_deltalake(table, content.slice(0, 42), mode="overwrite")
+    text = propose_config(str(table), ["y"], [], [], None)
+    features = [name for one in parse_yaml(text, "proposal")["tables"].values() for name in one["features"]]
+    assert ("from 42 sampled rows" in text, sorted(features)) == (True, ["site", "user_id"])
 
 
 def test_a_released_run_resumes_on_the_plain_files_that_it_began_with(table):
