@@ -1,6 +1,7 @@
 """The `embank` command."""
 
 import logging
+import signal
 import sys
 import threading
 from contextlib import suppress
@@ -39,6 +40,7 @@ def main() -> None:
     log.addHandler(_CurrentStderr())
     log.setLevel(logging.INFO)
     log.propagate = False
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a stopped command removes its partial output.
     threading.excepthook = Failures().of_thread
     try:
         cli(prog_name="embank")

@@ -11,7 +11,7 @@ GROUPS = {
     for group in (
         *(throughput.headline, throughput.flat, throughput.narrow),
         *(scale.large, scale.samples, scale.tables, scale.start),
-        *(watching.logging, watching.starved),
+        *(watching.logging, watching.outage, watching.starved),
     )
 }
 

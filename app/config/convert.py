@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from types import NoneType, UnionType
@@ -15,6 +16,7 @@ from app.errors import InputError
 from app.sizes import parse_size
 from app.uris import is_uri, without_secrets
 
+_QUOTED_NUMBER = r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]+)?"  # As templates write a number.
 _NOUNS = {
     bool: "true or false",
     int: "a whole number",
@@ -116,6 +118,8 @@ def _convert(kind: Any, value: Any, key: tuple[str, ...]) -> Any:
 
 
 def _scalar(kind: Any, value: Any) -> Any:
+    if kind in (int, float) and isinstance(value, str) and re.fullmatch(_QUOTED_NUMBER, value):
+        value = float(value) if re.search("[.eE]", value) else int(value)
     number = type(value) in (int, float) and abs(value) <= sys.float_info.max
     if kind in (int, Size) and number and value == int(value):
         return int(value)

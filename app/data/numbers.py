@@ -1,5 +1,6 @@
 """One Arrow column as numbers, vectors or labels. A `BadValueError` gives the row at fault."""
 
+import unicodedata
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -122,7 +123,7 @@ def to_words(array: pa.Array) -> list[str | None]:
 
 def as_word(value: object) -> str | None:
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else "" if value is None else str(value)
-    return text.strip().casefold().removesuffix(".0") or None
+    return unicodedata.normalize("NFC", text).strip().casefold().removesuffix(".0") or None
 
 
 def to_word_labels(array: pa.Array, positive: str, negative: str | None) -> np.ndarray:

@@ -63,6 +63,8 @@ def _respell(values: pa.Array, integers: bool) -> pa.Array:
         values = pa.array([None if x is None else format(x, "f") for x in values.to_pylist()], pa.string())
     if values.type in (pa.string(), pa.large_string()):
         values, source = pc.utf8_trim_whitespace(values), _TEXT
+        if not pc.all(pc.string_is_ascii(values), min_count=0).as_py():
+            values = pc.utf8_normalize(values, form="NFC")  # macOS stores an accent apart from its letter.
     else:
         source = _FIXED_BYTES if pa.types.is_fixed_size_binary(values.type) else _BYTES
     data, offsets = bytes_and_offsets(values)

@@ -77,5 +77,5 @@ def _changes(then: dict[str, Any], now: dict[str, Any], section: str = "") -> It
             continue
         if isinstance(old, dict) and isinstance(new, dict) and section != "cluster.":  # Its mappings are values.
             yield from _changes(old, new, f"{key}.")
-        elif old != new:
+        elif without_credentials(json.dumps(old)) != without_credentials(json.dumps(new)):
             yield f"{key} was {json.dumps(old)} and is now {json.dumps(new)}"

@@ -23,7 +23,7 @@ SPELLINGS = [
     ("10.50", [Decimal("10.50"), "10.50"]),
     (str(KEY), [pa.array([KEY.bytes], pa.uuid()), pa.array([KEY.bytes], pa.binary(16)), KEY.bytes, str(KEY).upper()]),
     ("sixteen letters!", [pa.array([b"sixteen letters!"], pa.binary(16)), "sixteen letters!\N{NO-BREAK SPACE}"]),
-    ("éééééééé", ["éééééééé".encode(), "éééééééé"]),
+    ("éééééééé", ["éééééééé".encode(), "éééééééé", "e\N{COMBINING ACUTE ACCENT}" * 8]),
     ("2024-01-31 12:00:00.5", [NOON, NOON.isoformat(), "2024-01-31T12:00:00.500Z", str(NOON) + "+00:00"]),
     ("2024-01-31", [NOON.date(), "2024-01-31 00:00:00", "2024-01-31T00:00:00.000"]),
 ]

@@ -13,6 +13,7 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
+from tests.support.proxy import Proxy
 from tests.support.s3 import Bucket
 from tests.support.servers import embank, environment, ray_head, ray_node, running, wait_until
 from tests.support.watched import WatchedRun
@@ -154,7 +155,10 @@ def test_a_run_on_s3_outlives_a_killed_driver_a_killed_worker_and_ctrl_c_bit_for
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "s3").mkdir()
     bucket = Bucket(tmp_path / "s3", nodes.enter_context(ExitStack()))
-    run = WatchedRun(tmp_path, "cluster={workers: 2, cpus_per_worker: 1}", run_dir=bucket.uri("run"), epochs=5)
+    proxy = Proxy(bucket.port, nodes)
+    run = WatchedRun(
+        tmp_path, "cluster={workers: 2, cpus_per_worker: 1}", run_dir=bucket.uri("run", proxy.port), epochs=5
+    )
     nodes.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 2))
     with run.start(cluster) as driver:
         first = run.wait_for(driver, workers=2)
@@ -170,9 +174,11 @@ def test_a_run_on_s3_outlives_a_killed_driver_a_killed_worker_and_ctrl_c_bit_for
     stopped = run.read("status.json")
     assert stopped["checkpoint_step"] == stopped["step"] > later["checkpoint_step"]
     assert f"The same command resumes after step {stopped['step']}." in run.log()
+    refused = proxy.refuse(9, lambda request: request.method == "POST" and "checkpoint_manager" in request.target)
     run.hurry()
     with run.start(cluster) as driver:
         assert driver.wait() == 0, run.log()
+    assert refused, "Ray Train's own state must have met the 503s"
     assert run.check_against_an_undisturbed_run("cluster.workers=2", tolerance=0)["restarts"] == 3
     assert "hunter2" not in run.log()
 

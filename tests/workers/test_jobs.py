@@ -183,6 +183,7 @@ def test_scoring_on_the_cluster_keeps_the_order_and_the_scores(cluster, project,
     command = "predict", tmp_path / "model", "train.parquet", tmp_path / "spread.parquet", "--keep", "item", "price"
     done = embank(*command, "--workers", 2, cwd=project, **cluster)
     assert (done.returncode, "Scoring on 2 worker(s)" in done.stderr) == (0, True), done.stderr
+    assert "Ids that have a row: user" in done.stderr
     rows, spread = pq.read_table(project / "train.parquet"), pq.read_table(tmp_path / "spread.parquet")
     assert spread.drop_columns("score") == rows.select(["item", "price"])
     assert spread["score"].to_numpy() == pytest.approx(
