@@ -208,7 +208,7 @@ def test_the_files_of_other_parquet_writers_read_as_their_readme_says(shared_dat
         ("y,price,id,city\n", "data.train has no rows"),
         (b"PK\x03\x04", "zip archive or a workbook"),
         (bytes(range(256)), "is not Parquet, Arrow IPC"),
-        (gzip.compress(TEXT.encode() * 50)[:-30], r"Cannot read .*a\.csv as text"),
+        (gzip.compress(TEXT.encode() * 50, mtime=0)[:-30], r"Cannot read .*a\.csv as text"),
     ],
 )
 def test_bad_text_is_named_with_its_cause(tmp_path, content, message):
