@@ -134,7 +134,8 @@ def test_the_wait_for_room_ends_on_its_timeout_and_on_sigterm(cluster, nodes, tm
         driver.terminate()
         assert driver.wait(150) == 1
     assert "Error: Interrupted. There is no checkpoint yet." in run.log()
-    assert run.log().count("Waiting for room") == 2
+    # The first run need not say so: Ray may still have listed the node that an earlier test killed.
+    assert "Other jobs hold 1 CPUs and 0 GPUs. Waiting for room, for up to 1800 s." in run.log()
 
 
 def wait_for_a_request_to_time_out(cluster, folder):
