@@ -44,6 +44,7 @@ def store(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.mark.parametrize("store", [pytest.param("azure", marks=pytest.mark.slow), "gcs"], indirect=True)
 def test_a_run_is_trained_resumed_exported_and_scored_in_the_store(store, undisturbed, data, tmp_path):
     Folder(store.uri("clicks")).write("day=1/b.parquet", (data / "b.parquet").read_bytes())
     remote = f"run.dir={store.uri('run')}", f"data.train={store.uri('clicks')}", "checkpoint.every_steps=6"

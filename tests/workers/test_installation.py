@@ -64,6 +64,7 @@ def test_a_clone_s_changed_code_runs(cluster, clone):
     assert "the new code runs" in submit(cluster, clone, SHIPPED, "--help")
 
 
+@pytest.mark.slow
 def test_a_changed_wheel_of_the_same_name_is_refused_and_py_modules_runs_its_code(cluster, clone, tmp_path):
     (project := tmp_path / "project").mkdir()
     tree = click_config(write_clicks(project / "train.parquet")) | {"model": {"name": "dlrm"}}
