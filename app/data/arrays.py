@@ -105,3 +105,14 @@ def bytes_and_offsets(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     _, offsets, data = text.buffers()
     ends = np.frombuffer(offsets, np.int64, len(text) + 1, text.offset * 8)
     return np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]].copy(), ends - ends[0]
+
+
+def text_buffer(array: pa.Array) -> tuple[pa.Array, bytes] | None:
+    """Returns the strings that a column of strings, or of lists of them, is stored in, and all of their bytes.
+
+    A slice may have more than its own. It serves to rule letters out at the speed of memory. None for any other type.
+    """
+    strings = array.values if is_list(array.type) else array
+    if strings.type not in (pa.string(), pa.large_string()):
+        return None
+    return strings, bytes(strings.buffers()[2] or b"")

@@ -11,7 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from app.config.data import MAX_VECTOR
-from app.data.arrays import BadValueError, flatten, is_list, is_readable, nest, nulls_of, plain, rows_of, unwrapped
+from app.data.arrays import (
+    BadValueError,
+    flatten,
+    is_list,
+    is_readable,
+    nest,
+    nulls_of,
+    plain,
+    rows_of,
+    text_buffer,
+    unwrapped,
+)
 from app.data.batch import offsets_of
 
 _VECTOR = pa.struct(
@@ -103,6 +114,8 @@ def _parsed(array: pa.Array) -> dict[int, Any]:
     """By row, the cells whose whole text is an object."""
     kind = unwrapped(array.type.value_type if is_list(array.type) else array.type)
     if kind not in (pa.string(), pa.large_string(), pa.string_view()):
+        return {}
+    if (stored := text_buffer(array)) and b"{" not in stored[1] and b"(" not in stored[1]:
         return {}
     lengths, text = flatten(array)
     if not any(pc.any(pc.starts_with(text, opening)).as_py() for opening in ("{", "[(")):

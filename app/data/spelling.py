@@ -3,6 +3,7 @@
 Under rule 1 only a CSV file's cells were tidied, so `10.0` there and `"10.0"` in a request were two ids.
 """
 
+import string
 from decimal import Decimal
 
 import numpy as np
@@ -17,6 +18,7 @@ from app.data.arrays import (
     is_time,
     map_elements,
     plain,
+    text_buffer,
     unwrapped,
 )
 from app.data.ids import spelled
@@ -30,6 +32,7 @@ _UUID_BYTES, _UUID_LETTERS = 16, 36
 _MINUS, _POINT, _ZERO, _NINE, _COLON, _SPACE, _PLUS, _T, _Z, _E = b"-.09: +TZE"
 _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
 _IS_HEX = np.isin(np.arange(256), list(b"0123456789abcdefABCDEF"))
+_PLAIN_LETTERS = (string.ascii_letters + "_").encode()
 _LOWER_CASE = 0x20
 _TRUE, _FALSE = (
     tuple(int.from_bytes(word) for word in words.split()) for words in (b"true True TRUE", b"false False FALSE")
@@ -51,9 +54,22 @@ def respell_ids(array: pa.Array, integers: bool = False) -> pa.Array:
     kind = unwrapped(array.type.value_type) if is_list(array.type) else array.type
     if not (is_text(kind) or is_time(kind) or pa.types.is_decimal(kind)):
         return array
+    if (stored := text_buffer(array)) and _needs_nothing(*stored, integers):
+        return array
     if is_list(array.type):
         return map_elements(array, lambda elements: _respell(elements, integers))
     return _respell(array, integers)
+
+
+def _needs_nothing(strings: pa.Array, content: bytes, integers: bool) -> bool:
+    """Most columns hold only digits or plain codes, which no rule below would change."""
+    letters = content.translate(None, b"0123456789-")
+    if letters:
+        is_plain = not integers and not letters.translate(None, _PLAIN_LETTERS)
+        may_be_uuid = b"-" in content and letters != letters.lower()  # Or 0E-10.
+        if not is_plain or may_be_uuid or any(word in letters.lower() for word in (b"true", b"false")):
+            return False
+    return pc.min(pc.binary_length(strings)).as_py() != 0
 
 
 def _respell(values: pa.Array, integers: bool) -> pa.Array:

@@ -6,7 +6,10 @@ from decimal import Decimal
 
 import pyarrow as pa
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from app.data.spelling import respell_ids
 from app.errors import InputError
 from tests.support.formats import bags_of, read, save
 from tests.support.plain import id_of
@@ -68,3 +71,16 @@ def test_pretrained_rows_are_found_under_another_spelling_of_their_id(tmp_path):
         {"data": {"train": str(samples), "label": "y"}, "tables": {"t": table}}, keys=[key := ("t", id_of(str(KEY)))]
     )
     assert trained.rows[key].tolist() == [1, 2]
+
+
+PARTS = st.sampled_from(
+    ["0", "7", "-", ".", "E", "a", "_", " ", "NA", "nan", "true", "False", str(KEY), str(KEY).upper()]
+)
+
+
+@settings(max_examples=300)
+@given(st.lists(st.none() | st.lists(PARTS, max_size=4).map("".join), max_size=3), st.booleans())
+def test_an_id_s_spelling_does_not_depend_on_its_neighbours(cells, integers):
+    """A column with nothing odd in it takes a short cut."""
+    alone, beside_an_odd_one = (respell_ids(pa.array(x, pa.string()), integers) for x in (cells, [*cells, " 1.0"]))
+    assert alone.to_pylist() == beside_an_odd_one.to_pylist()[:-1]
