@@ -1,5 +1,5 @@
 """`python -m app` is the `embank` command."""
 
-from app.cli import main
+from .cli import main
 
 main()

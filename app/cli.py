@@ -8,10 +8,10 @@ from contextlib import suppress
 
 import typer
 
-from app.commands import serving, training
-from app.errors import EmbankError
-from app.tracking.failures import Failures
-from app.uris import without_credentials
+from .commands import serving, training
+from .errors import EmbankError
+from .text.uris import without_credentials
+from .tracking.failures import Failures
 
 cli = typer.Typer(
     help="Train recommendation models whose embedding tables are larger than memory.",
@@ -36,7 +36,7 @@ class _CurrentStderr(logging.Handler):
 
 
 def main() -> None:
-    log = logging.getLogger("app")
+    log = logging.getLogger("embank")
     log.addHandler(_CurrentStderr())
     log.setLevel(logging.INFO)
     log.propagate = False

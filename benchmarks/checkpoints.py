@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
-from app.collectives import World
 from app.config import build_config
+from app.distributed.process_group import World
 from app.tracking.events import Progress, Saved
-from app.training.checkpointing import Host
+from app.training.checkpointing import TrainerHooks
 from app.training.job import prepare_job
 from app.training.rank import run_job
 from benchmarks.workload import Workload
@@ -29,7 +29,7 @@ def train(tree, folder, *overrides, device=CPU):
     events = []
     with tempfile.TemporaryDirectory(dir=folder) as run_dir:
         job = prepare_job(build_config(tree, [f"run.dir={run_dir}", *overrides]))
-        run_job(job, World(), device, Host(events.append))
+        run_job(job, World(), device, TrainerHooks(events.append))
     return events
 
 

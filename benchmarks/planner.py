@@ -15,7 +15,7 @@ from app.checkpoint.inspection import inspect_run
 from app.config import build_config
 from app.planning.report import plan_run
 from app.tracking.events import hit_rate
-from app.training.checkpointing import Host
+from app.training.checkpointing import TrainerHooks
 from app.training.job import prepare_job
 from app.training.rank import open_trainer
 from benchmarks.workload import Workload
@@ -35,7 +35,7 @@ def run(config):
     job, done, peak = prepare_job(config), threading.Event(), [0]
 
     def train(world):
-        with open_trainer(job, world, torch.device("cpu"), Host(lambda event: None)) as trainer:
+        with open_trainer(job, world, torch.device("cpu"), TrainerHooks(lambda event: None)) as trainer:
             trainer.train()
             return trainer.meter.history().tables, trainer.shard.counters().sum(axis=1)
 

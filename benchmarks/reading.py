@@ -16,10 +16,10 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from pyarrow import feather, orc
 
-from app.collectives import Channel, World
 from app.config import build_config
 from app.data.dataset import open_dataset
 from app.data.reader import Reader
+from app.distributed.process_group import ProcessGroup, World
 from benchmarks import checkpoints
 from benchmarks.runs import python
 from benchmarks.throughput import MAIN, NARROW
@@ -63,7 +63,7 @@ def read(path, shape):
         began = time.perf_counter()
         dataset = open_dataset(config, [str(path)])
         opened = time.perf_counter()
-        sum(1 for _ in Reader(dataset.config, dataset.train, Channel(World(), "read"), training=True))
+        sum(1 for _ in Reader(dataset.config, dataset.train, ProcessGroup(World(), "read"), training=True))
         ended = time.perf_counter()
     status = Path("/proc/self/status").read_text()
     return opened - began, ended - opened, int(status.partition("VmHWM:")[2].split()[0]) / 2**10

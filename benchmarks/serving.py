@@ -16,12 +16,12 @@ from app.checkpoint.archive import Archive
 from app.checkpoint.folder import Folder
 from app.checkpoint.manifest import Layer
 from app.checkpoint.rowfile import encode_rows
-from app.collectives import World
 from app.config import build_config
-from app.memory import lazy_zeros
+from app.distributed.process_group import World
 from app.storage.layout import PRETRAINED, RowLayout
 from app.storage.segment import checksums
-from app.training.checkpointing import Host
+from app.system.memory import lazy_zeros
+from app.training.checkpointing import TrainerHooks
 from app.training.job import prepare_job
 from app.training.rank import run_job
 from benchmarks.checkpoints import CPU
@@ -32,7 +32,9 @@ _FILE_ROWS = 2**18
 
 def make_run(workload, data, run_dir):
     """Trains a few steps, then puts a layer with every row under them, as if all had been pretrained."""
-    run_job(prepare_job(build_config(workload.config(data, run_dir), ["train.max_steps=4"])), World(), CPU, Host(id))
+    run_job(
+        prepare_job(build_config(workload.config(data, run_dir), ["train.max_steps=4"])), World(), CPU, TrainerHooks(id)
+    )
     archive, layout, files = Archive(Folder(str(run_dir))), RowLayout(workload.dim, 1), []
     records, scratch = layout.blank(0, np.arange(_FILE_ROWS)), lazy_zeros((2**27,), np.uint8)
     records["weights"], records["step"] = (

@@ -1,10 +1,10 @@
-"""The kernels' cache. Upgrades are made to a small package that has a copy of `app.jit`, as an export does."""
+"""The kernels' cache. Upgrades are made to a small package that has a copy of `app.kernels.jit`, as an export does."""
 
 import shutil
 import subprocess
 import sys
 
-from app import jit
+from app.kernels import jit
 from tests.support.servers import ROOT, environment
 
 CALLERS = """
@@ -88,11 +88,11 @@ def test_a_kernel_is_compiled_again_exactly_when_something_that_it_uses_has_chan
 
 def test_every_kernel_of_the_package_has_the_same_cache_files_in_every_process():
     program = (
-        "import gc, importlib, sys, app.jit\n"
+        "import gc, importlib, sys, app.kernels.jit\n"
         "for name in sys.argv[1:]: importlib.import_module(name)\n"
-        "print(*sorted(one._file_name for one in gc.get_objects() if type(one) is app.jit._KernelCache))"
+        "print(*sorted(one._file_name for one in gc.get_objects() if type(one) is app.kernels.jit._KernelCache))"
     )
-    sources = [path for path in ROOT.glob("app/**/*.py") if "from app.jit import" in path.read_text()]
+    sources = [path for path in ROOT.glob("app/**/*.py") if "jit import" in path.read_text()]
     modules = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in sources]
     first, second = (
         subprocess.check_output(

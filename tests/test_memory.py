@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from app.memory import free_memory
+from app.system.memory import free_memory
 
 UNLIMITED = {1: 9223372036854771712, 2: "max"}
 

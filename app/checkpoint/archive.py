@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from app.checkpoint.folder import PARTIAL, Folder
-from app.checkpoint.manifest import DamageError, Manifest, WholeFile, needing
-from app.errors import EmbankError, StorageError
-from app.tracking.failures import Failures
+from ..errors import EmbankError, StorageError
+from ..tracking.failures import Failures
+from .folder import PARTIAL, Folder
+from .manifest import DamageError, Manifest, WholeFile, needing
 
 
 @dataclass(frozen=True)

@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from app.checkpoint.moved_files import Sought, find_again
-from app.config.data import DataConfig
-from app.data.delta_tables import TableVersion
-from app.data.discovery import list_as_begun
-from app.data.file_threads import map_files
-from app.data.fingerprints import WHOLE_BYTES, Seal, digest, fingerprint, stamp
-from app.data.globs import is_hidden
-from app.data.listed import ListedFile, explaining_vacuum, part_of, version_of
-from app.data.overlap import among, inside, list_training_files
-from app.data.read_errors import reading
-from app.filesystems import open_file
-from app.uris import without_credentials
+from ..config.data import DataConfig
+from ..data.listing.delta_tables import TableVersion
+from ..data.listing.discovery import list_as_begun
+from ..data.listing.file_threads import map_files
+from ..data.listing.fingerprints import WHOLE_BYTES, Seal, digest, fingerprint, stamp
+from ..data.listing.globs import is_hidden
+from ..data.listing.listed import ListedFile, explaining_vacuum, part_of, version_of
+from ..data.listing.overlap import among, inside, list_training_files
+from ..data.read_errors import reading
+from ..filesystems import open_file
+from ..text.uris import without_credentials
+from .moved_files import Sought, find_again
 
 _MOST_HASHED_PARQUET = 2**30
 

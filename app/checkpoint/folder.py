@@ -12,12 +12,12 @@ from typing import TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
-from app.errors import StorageError
-from app.filesystems import PARTIAL as PARTIAL
-from app.filesystems import locate, open_file, sync_path, writing
-from app.filesystems.failures import cause_of as cause_of
-from app.storage.disk import WRITE_BLOCK
-from app.uris import is_uri, join, without_credentials
+from ..errors import StorageError
+from ..filesystems import PARTIAL as PARTIAL
+from ..filesystems import locate, open_file, sync_path, writing
+from ..filesystems.failures import cause_of as cause_of
+from ..storage.disk import WRITE_BLOCK
+from ..text.uris import is_uri, join, without_credentials
 
 T = TypeVar("T")
 

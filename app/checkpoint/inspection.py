@@ -9,16 +9,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from app.checkpoint.archive import Archive
-from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import DamageError, Manifest, RowFile, WholeFile
-from app.checkpoint.pinning import MOST_TRIES, PinnedFolder, linked, outrun
-from app.checkpoint.rowfile import read_rows
-from app.embedding.optimizers import moments
-from app.errors import InputError, StorageError
-from app.sizes import format_size
-from app.storage.layout import RowLayout
-from app.text_tables import make_table
+from ..embedding.optimizers import moments
+from ..errors import InputError, StorageError
+from ..storage.layout import RowLayout
+from ..text.sizes import format_size
+from ..text.tables import make_table
+from .archive import Archive
+from .folder import Folder
+from .manifest import DamageError, Manifest, RowFile, WholeFile
+from .pinning import MOST_TRIES, PinnedFolder, linked, outrun
+from .rowfile import read_rows
 
 Faults = dict[str, DamageError | None]
 """What is wrong with each file that has been checked, by its name."""

@@ -14,8 +14,8 @@ from typing import Any
 
 import psutil
 
-from app.checkpoint.folder import Folder
-from app.errors import InputError, StorageError
+from ..errors import InputError, StorageError
+from .folder import Folder
 
 log = logging.getLogger(__name__)
 _READS_TO_EXPIRY = 30

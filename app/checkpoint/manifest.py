@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from app.checkpoint.data_files import DataFile
-from app.checkpoint.manifest_checks import check_manifest
-from app.checkpoint.shapes import MalformedError, check_shape, require
-from app.config.fitted import Fitted
-from app.errors import InputError
-from app.storage.layout import RowLayout
-from app.uris import is_uri
+from ..config.fitted import Fitted
+from ..errors import InputError
+from ..storage.layout import RowLayout
+from ..text.uris import is_uri
+from .data_files import DataFile
+from .manifest_checks import check_manifest
+from .shapes import MalformedError, check_shape, require
 
 VERSION = 3
 
@@ -103,7 +103,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Descent:
+class Ancestry:
     """Where a checkpoint's model comes from, through all restarts and warm starts."""
 
     source: str | None = None
@@ -141,7 +141,7 @@ class Manifest:
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The whole config, without credentials. Version 1 did not store it."""
     fitted: Fitted = dataclasses.field(default_factory=Fitted)
-    descent: Descent = dataclasses.field(default_factory=Descent)
+    descent: Ancestry = dataclasses.field(default_factory=Ancestry)
     counters: list[CounterFile] = dataclasses.field(default_factory=list)
 
     @property
@@ -187,7 +187,7 @@ class Manifest:
                 "history": History(**body["history"]),
                 "dense": WholeFile(**body["dense"]),
                 "fitted": Fitted.from_stored(body.get("fitted", {})),
-                "descent": Descent(**descent | {"attempts": list(map(tuple, descent["attempts"]))}),
+                "descent": Ancestry(**descent | {"attempts": list(map(tuple, descent["attempts"]))}),
                 "counters": [CounterFile(**file) for file in body.get("counters", [])],
                 "layers": [
                     Layer(layer["step"], [RowFile(**file) for file in layer["files"]]) for layer in body["layers"]

@@ -4,16 +4,16 @@ import re
 from types import GenericAlias
 from typing import Any, get_type_hints
 
-from app.checkpoint.resumable import BAD_ROWS, completed
-from app.checkpoint.shapes import check_shape, require
-from app.config import Config
-from app.config.convert import settings as config_keys
-from app.config.data import MAX_VECTOR
-from app.data.delta_tables import TableVersion
-from app.embedding.optimizers import moments
-from app.embedding.shard import COUNTERS
-from app.hashing import PARTITIONS
-from app.storage.layout import UNTRAINED, RowLayout
+from ..config import Config
+from ..config.convert import settings as config_keys
+from ..config.data import MAX_VECTOR
+from ..data.listing.delta_tables import TableVersion
+from ..embedding.optimizers import moments
+from ..embedding.shard import COUNTERS
+from ..kernels.hashing import PARTITIONS
+from ..storage.layout import UNTRAINED, RowLayout
+from .resumable import BAD_ROWS, completed
+from .shapes import check_shape, require
 
 _MOST_STEPS, _MOST_COUNTED = 2**31 - 1, 2**63 - 1  # A row holds its step in 32 bits.
 _TABLE_VERSION = GenericAlias(tuple, tuple(get_type_hints(TableVersion).values()))

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import Manifest, RowFile, needing
+from .folder import Folder
+from .manifest import Manifest, RowFile, needing
 
 
 class Mirror:

@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from app.data.columns import partitions
-from app.data.delta_tables import TableVersion
-from app.data.discovery import identity
-from app.data.fingerprints import Seal, digest, fingerprint, stamp
-from app.data.listed import explaining_vacuum, version_of
-from app.errors import InputError
-from app.uris import is_uri, last_part, without_credentials
+from ..data.columns import partitions
+from ..data.listing.delta_tables import TableVersion
+from ..data.listing.discovery import identity
+from ..data.listing.fingerprints import Seal, digest, fingerprint, stamp
+from ..data.listing.listed import explaining_vacuum, version_of
+from ..errors import InputError
+from ..text.uris import is_uri, last_part, without_credentials
 
 # From the likeliest candidates to all of them, so that few files but the run's own are read.
 _LIKENESSES: list[Callable[[str], Hashable]] = [

@@ -6,13 +6,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
-from app.checkpoint.archive import Archive
-from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import DamageError, Manifest, needing
-from app.errors import StorageError
-from app.storage.disk import disk_errors
-from app.storage.scratch import scratch_folder
-from app.uris import is_uri
+from ..errors import StorageError
+from ..storage.disk import disk_errors
+from ..storage.scratch import scratch_folder
+from ..text.uris import is_uri
+from .archive import Archive
+from .folder import Folder
+from .manifest import DamageError, Manifest, needing
 
 MOST_TRIES = 10
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from app.checkpoint.archive import Archive
-from app.checkpoint.manifest import Manifest
-from app.checkpoint.mirror import Mirror
-from app.checkpoint.rowfile import read_rows
-from app.embedding.shard import Shard
-from app.sharding.plan import Plan
-from app.storage.layout import UNTRAINED
+from ..embedding.shard import Shard
+from ..sharding.plan import ShardingPlan
+from ..storage.layout import UNTRAINED
+from .archive import Archive
+from .manifest import Manifest
+from .mirror import Mirror
+from .rowfile import read_rows
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Origin:
     mirror: Mirror | None = None
 
 
-def restore_rows(origin: Origin, plan: Plan, rank: int, shard: Shard) -> Iterator[int]:
+def restore_rows(origin: Origin, plan: ShardingPlan, rank: int, shard: Shard) -> Iterator[int]:
     """Yields how many rows each chunk added. The newest layer goes first, so each row is written once."""
     archive, manifest = origin.archive, origin.manifest
     saved = manifest.settings["tables"]
@@ -58,7 +58,7 @@ def restore_rows(origin: Origin, plan: Plan, rank: int, shard: Shard) -> Iterato
                     yield int(new.sum()) if cache in shard.own_caches else 0
 
 
-def restore_counters(origin: Origin, plan: Plan, rank: int, shard: Shard) -> None:
+def restore_counters(origin: Origin, plan: ShardingPlan, rank: int, shard: Shard) -> None:
     """Counters of another size start from nothing."""
     owners, tables = plan.owners(rank), list(plan.config.tables)
     for file in (file for file in origin.manifest.counters if file.table in origin.tables):

@@ -6,10 +6,10 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from app.config import Config
-from app.data.delta_tables import Versions
-from app.data.pretrained import fingerprints_of, list_pretrained
-from app.errors import InputError
+from ..config import Config
+from ..data.listing.delta_tables import Versions
+from ..data.pretrained import fingerprints_of, list_pretrained
+from ..errors import InputError
 
 BAD_ROWS = "the count of bad rows"
 """A setting that is known only once the data is open."""

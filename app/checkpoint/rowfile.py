@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import DamageError, RowFile, needing
-from app.copying import bytes_of, copy_rows
-from app.hashing import PARTITIONS, partitions_of
-from app.storage.layout import RowLayout
-from app.storage.segment import checksums
+from ..kernels.copying import bytes_of, copy_rows
+from ..kernels.hashing import PARTITIONS, partitions_of
+from ..storage.layout import RowLayout
+from ..storage.segment import checksums
+from .folder import Folder
+from .manifest import DamageError, RowFile, needing
 
 _HEADER = struct.Struct("<8sIIII")  # magic, version, bytes in a record, entries, CRC-32 of the entries
 _ENTRY = np.dtype([("partition", "<u2"), ("table", "<u2"), ("records", "<u4")])

@@ -13,20 +13,20 @@ from typing import Any
 
 import numpy as np
 
-from app.background import in_background
-from app.checkpoint.archive import Archive, Attempt
-from app.checkpoint.data_files import DataFile
-from app.checkpoint.manifest import CounterFile, Descent, History, Layer, Manifest, RowFile, WholeFile
-from app.checkpoint.mirror import Mirror
-from app.checkpoint.rowfile import encode_rows
-from app.collectives import Channel
-from app.config import Config
-from app.config.convert import public_tree
-from app.embedding.shard import Shard
-from app.embedding.snapshot import Snapshot
-from app.errors import StorageError
-from app.memory import lazy_zeros
-from app.storage.layout import UNTRAINED
+from ..config import Config
+from ..config.convert import public_tree
+from ..distributed.process_group import ProcessGroup
+from ..embedding.shard import Shard
+from ..embedding.snapshot import Snapshot
+from ..errors import StorageError
+from ..storage.layout import UNTRAINED
+from ..system.background import in_background
+from ..system.memory import lazy_zeros
+from .archive import Archive, Attempt
+from .data_files import DataFile
+from .manifest import Ancestry, CounterFile, History, Layer, Manifest, RowFile, WholeFile
+from .mirror import Mirror
+from .rowfile import encode_rows
 
 _FILE_BYTES = 64 * 2**20
 _MAX_LAYERS = 32
@@ -41,11 +41,11 @@ class Lineage:
     settings: dict[str, Any]
     data: list[DataFile]
     config: Config
-    descent: Descent
+    descent: Ancestry
     """Up to the attempt's start."""
     name: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex[:16])
 
-    def descent_at(self, step: int) -> Descent:
+    def descent_at(self, step: int) -> Ancestry:
         before = self.descent
         lifetimes = {name: table.expire_after_steps or step + 1 for name, table in self.config.tables.items()}
         expired = {name: max(step - steps, before.expired.get(name, UNTRAINED)) for name, steps in lifetimes.items()}
@@ -79,12 +79,12 @@ class Saver:
         archive: Archive,
         lineage: Lineage,
         last: Manifest | None,
-        channel: Channel,
+        process_group: ProcessGroup,
         mirror: Mirror | None,
         on_commit: Callable[[Manifest, float], None],
     ) -> None:
         self.last = last
-        self._archive, self._lineage, self._channel = archive, lineage, channel
+        self._archive, self._lineage, self._process_group = archive, lineage, process_group
         self._mirror, self._on_commit = mirror, on_commit
         self._saving: Future[None] | None = None
 
@@ -112,12 +112,12 @@ class Saver:
         """A collective. Makes the checkpoint of this step the newest, and returns its history."""
         self.wait()
         history = None
-        if self._channel.rank == 0:
+        if self._process_group.rank == 0:
             manifest = self._archive.at_step(step)
             history = dataclasses.replace(manifest.history, evaluations=evaluations)
             manifest = dataclasses.replace(manifest, attempt=self._lineage.attempt.number, history=history)
             self._archive.commit(manifest, self._lineage.config.checkpoint.keep)
-        return History(**self._channel.gather(history and dataclasses.asdict(history))[0])
+        return History(**self._process_group.all_gather_object(history and dataclasses.asdict(history))[0])
 
     def _save(
         self,
@@ -130,18 +130,20 @@ class Saver:
     ) -> None:
         lineage, config = self._lineage, self._lineage.config
         prefix = f"files/{lineage.attempt.number:06d}-step-{history.step:010d}"
-        own = f"{prefix}-rank-{self._channel.rank}"
+        own = f"{prefix}-rank-{self._process_group.rank}"
         dense_file = WholeFile(f"{prefix}-dense.safetensors", *_size_and_hash(dense))
         written: list[RowFile] = []
         try:
             self._write_rows(snapshots, own, written)
             counted = [self._write_counters(own, number, content) for number, content in counters.items()]
-            if self._channel.rank == 0:
+            if self._process_group.rank == 0:
                 self._archive.folder.write(dense_file.name, dense)
         except StorageError:
             self._give_space_back(written)
             raise
-        shares = self._channel.gather([list(map(dataclasses.asdict, files)) for files in (written, counted)])
+        shares = self._process_group.all_gather_object(
+            [list(map(dataclasses.asdict, files)) for files in (written, counted)]
+        )
         manifest = Manifest(
             run=lineage.attempt.run,
             attempt=lineage.attempt.number,
@@ -156,9 +158,9 @@ class Saver:
             descent=lineage.descent_at(history.step),
             counters=[CounterFile(**file) for _, files in shares for file in files],
         )
-        if self._channel.rank == 0:
+        if self._process_group.rank == 0:
             self._archive.commit(manifest, config.checkpoint.keep)
-        self._channel.gather(None)  # No rank goes on to the next save before this one is committed.
+        self._process_group.all_gather_object(None)  # No rank goes on to the next save before this one is committed.
         if self._mirror:
             self._mirror.keep_only(manifest)
         self.last = manifest

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from app.checkpoint.resumable import labels_of
-from app.config import Config, TableConfig
+from ..config import Config, TableConfig
+from .resumable import labels_of
 
 
 def in_stored_order(config: Config, stored: dict[str, Any]) -> Config:

@@ -4,15 +4,15 @@ import logging
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from app.checkpoint.archive import Archive
-from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import Descent, History, Manifest, way_between
-from app.checkpoint.resumable import completed, fixed_settings, meanings
-from app.config import Config
-from app.config.fitted import Fitted
-from app.embedding.shard import COUNTERS
-from app.errors import InputError
-from app.uris import without_credentials
+from ..config import Config
+from ..config.fitted import Fitted
+from ..embedding.shard import COUNTERS
+from ..errors import InputError
+from ..text.uris import without_credentials
+from .archive import Archive
+from .folder import Folder
+from .manifest import Ancestry, History, Manifest, way_between
+from .resumable import completed, fixed_settings, meanings
 
 _MUST_AGREE = ("dim", "optimizer", "dtype", "frozen", "hash", "buckets")
 
@@ -33,7 +33,7 @@ class WarmStart:
         tables = {name: dict.fromkeys(COUNTERS, 0) | {"rows": before.tables[name]["rows"]} for name in self.tables}
         return History(before.step, before.samples, tables=tables)
 
-    def descent(self, config: Config) -> Descent:
+    def descent(self, config: Config) -> Ancestry:
         before, step = self.manifest.descent, self.manifest.step
         return replace(
             before,
@@ -98,7 +98,7 @@ def check_same_source(config: Config, last: Manifest) -> None:
         )
 
 
-def _is_source(location: str, run_dir: str, descent: Descent) -> bool:
+def _is_source(location: str, run_dir: str, descent: Ancestry) -> bool:
     """The source may be where it was, have moved along with the run, or show by its checkpoint that it is the one."""
     if descent.source is None:
         return False

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from app.commands.training import AsJson, Encoding, Model, Scratch
-from app.errors import InputError
+from ..errors import InputError
+from .training import AsJson, Encoding, Model, Scratch
 
 if TYPE_CHECKING:
-    from app.checkpoint.manifest import Manifest
-    from app.serving.scoring import Runner
-    from app.serving.trained import Trained
-    from app.tracking.mlflow_model import LoggedRun
+    from ..checkpoint.manifest import Manifest
+    from ..serving.batch.tasks import Runner
+    from ..serving.trained import Trained
+    from ..tracking.mlflow_model import LoggedRun
 
 _LARGE_JOB_ROWS = 1_000_000
 DataType = enum.StrEnum("DataType", ["float32", "float16", "int8"])
@@ -33,13 +33,13 @@ log = logging.getLogger(__name__)
 
 
 def _location(text: str) -> str:
-    from app.config.convert import to_location
+    from ..config.convert import to_location
 
     return to_location(text)
 
 
 def _output(text: str) -> str:
-    from app.workers.outputs import refuse_if_disposable
+    from ..workers.outputs import refuse_if_disposable
 
     if "://" not in (location := _location(text)):
         refuse_if_disposable("OUT", location, "/mnt/shared/models/first")
@@ -47,27 +47,27 @@ def _output(text: str) -> str:
 
 
 def _model(text: str) -> "Trained":
-    from app.serving.trained import Trained
+    from ..serving.trained import Trained
 
     return Trained.find(_location(text))
 
 
 def _scratch(given: Path | None) -> Path:
-    from app.serving.staging import default_scratch
+    from ..serving.staging import default_scratch
 
     return (given or default_scratch()).absolute()
 
 
 def _runner(workers: int | None) -> "Runner":
-    from app.config.schema import ClusterConfig
-    from app.serving.scoring import score_here
-    from app.workers.environment import configure_ray, joins_cluster
+    from ..config.schema import ClusterConfig
+    from ..serving.batch.tasks import score_here
+    from ..workers.environment import configure_ray, joins_cluster
 
     def run(task: Any, groups: Sequence[Any]) -> Iterator[Any]:
         if workers is None and not (joins_cluster() and sum(group.rows for group in groups) >= _LARGE_JOB_ROWS):
             return score_here(task, groups)
         configure_ray(ClusterConfig())
-        from app.workers.scoring import score_on_ray
+        from ..workers.scoring import score_on_ray
 
         return score_on_ray(task, groups, workers)
 
@@ -75,7 +75,7 @@ def _runner(workers: int | None) -> "Runner":
 
 
 def _logged_run(location: str, manifest: "Manifest", tracking_uri: str | None) -> "LoggedRun":
-    from app.tracking.mlflow_model import LoggedRun
+    from ..tracking.mlflow_model import LoggedRun
 
     stored = manifest.config.get("mlflow", {})
     uri = tracking_uri or stored.get("tracking_uri") or os.environ.get("MLFLOW_TRACKING_URI")
@@ -94,9 +94,9 @@ def evaluate(
     encoding: Encoding = None,
 ) -> None:
     """Show the metrics of a run's last checkpoint, or of an export."""
-    from app.metrics.report import in_words
-    from app.serving import evaluation
-    from app.serving.coverage import Coverage
+    from ..metrics.report import in_words
+    from ..serving.batch import evaluation
+    from ..serving.runtime.coverage import Coverage
 
     if encoding and not data:
         raise InputError("--encoding is for DATA, and the run's own data is read as in training. Give DATA too.")
@@ -119,7 +119,7 @@ def predict(
     """Write each row's probability, in the column `score` and in the data's order."""
     if more and not keep:
         raise InputError(f"There are too many arguments: {' '.join(more):.200}. Put a glob in quotes.")
-    from app.serving import prediction
+    from ..serving.batch import prediction
 
     columns = [*(keep or []), *(more or [])]
     rows = prediction.predict(
@@ -142,8 +142,8 @@ def export(
     scratch: Scratch = None,
 ) -> None:
     """Write a model for serving, or the changes since an earlier export."""
-    from app.serving import exporting
-    from app.serving.staging import fetched
+    from ..serving.exports import writing
+    from ..serving.staging import fetched
 
     model, logged = _model(run), None
     if (log_model or register) and model.manifest:
@@ -152,7 +152,7 @@ def export(
         logged = _logged_run(model.location, model.manifest, tracking_uri)
     precision: Any = dtype.value
     locations = list(map(_location, data or []))
-    written = exporting.export(model, _output(out), _scratch(scratch), precision, since, locations)
+    written = writing.export(model, _output(out), _scratch(scratch), precision, since, locations)
     if logged:
         with fetched(_location(out), _scratch(scratch)) as folder:
             log.info("Logged to MLflow as %s", logged.log_model(folder, written.step, register))
@@ -168,9 +168,9 @@ def apply(
     """Merge deltas into the export that they follow, as a new export."""
     if len(exports) < 2:
         raise InputError("Give an export, at least one delta, and the folder to write.")
-    from app.serving import exporting
+    from ..serving.exports import writing
 
-    exporting.apply(list(map(_location, exports)), _output(out), _scratch(scratch))
+    writing.apply(list(map(_location, exports)), _output(out), _scratch(scratch))
 
 
 def import_torchrec(
@@ -181,7 +181,7 @@ def import_torchrec(
     """Write TorchRec's tables as files for `init_from`, and print their settings."""
     import yaml
 
-    from app.serving.torchrec_tables import import_tables
+    from ..serving.torchrec.tables import import_tables
 
     tables = import_tables(source, _output(out), _scratch(scratch))
     print("# Add each table's features.\n" + yaml.safe_dump({"tables": tables}, sort_keys=False), end="")
@@ -194,8 +194,8 @@ def export_torchrec(
     scratch: Scratch = None,
 ) -> None:
     """Write the tables as an EmbeddingBagCollection's state dict."""
-    from app.serving.output_places import check_folder_output
-    from app.serving.torchrec_tables import export_tables
+    from ..serving.output_places import check_folder_output
+    from ..serving.torchrec.tables import export_tables
 
     model, location, spare = _model(run), _output(out), _scratch(scratch)
     check_folder_output(location, model)

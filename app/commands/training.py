@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from app.errors import EmbankError, InputError
+from ..errors import EmbankError, InputError
 
 ConfigFile = Annotated[Path, typer.Argument(help="A YAML config.")]
 Encoding = Annotated[
@@ -26,17 +26,17 @@ Overrides = Annotated[
 
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train the model that a config describes."""
-    from app.config import load_config
+    from ..config import load_config
 
     loaded = load_config(config, overrides or [])
-    from app.workers import driver
+    from ..workers import driver
 
     driver.train(loaded)
 
 
 def demo(overrides: Overrides = None) -> None:
     """Make a small synthetic click log in data/demo, and train on it."""
-    from app.data.synthetic import demo_config, write_click_log
+    from ..data.examples.synthetic import demo_config, write_click_log
 
     write_click_log(Path("data/demo"))
     # A folder that holds a finished run would be resumed, with nothing left to train.
@@ -54,7 +54,7 @@ def init(
     encoding: Encoding = None,
 ) -> None:
     """Write a commented config that trains as it is, from a sample of the data."""
-    from app.proposal.writing import propose_config, save_config
+    from ..proposal.writing import propose_config, save_config
 
     names = [name.strip() for name in columns.split(",") if columns]
     text = propose_config(data, label, evaluation or [], names, threshold, encoding)
@@ -67,9 +67,9 @@ def init(
 
 
 def _refuse_inside_data(output: Path, config_text: str) -> None:
-    from app.config import build_config
-    from app.config.yaml_text import parse_yaml
-    from app.serving.output_places import reader_of
+    from ..config import build_config
+    from ..config.yaml_text import parse_yaml
+    from ..serving.output_places import reader_of
 
     data = build_config(parse_yaml(config_text, "The proposed config")).data
     if reader := reader_of(str(output), {"data.train": data.train, "data.eval": data.eval}):
@@ -83,11 +83,11 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show the placement, memory, disk and hit rates to expect. Trains nothing."""
-    from app.config import load_config
+    from ..config import load_config
 
     loaded = load_config(config, overrides or [])
-    from app.planning.display import print_plan
-    from app.planning.report import plan_run
+    from ..planning.display import print_plan
+    from ..planning.report import plan_run
 
     report = plan_run(loaded, hosts)
     if as_json:
@@ -103,11 +103,11 @@ def inspect(
     scratch: Scratch = None,
 ) -> None:
     """Show a run's checkpoints, tables, rows and sizes, or an export's."""
-    from app.checkpoint.inspection import inspect_run, print_report
-    from app.config.convert import to_location
-    from app.serving.inspection import inspect_export, print_export
-    from app.serving.staging import default_scratch
-    from app.serving.trained import find_export
+    from ..checkpoint.inspection import inspect_run, print_report
+    from ..config.convert import to_location
+    from ..serving.exports.inspection import inspect_export, print_export
+    from ..serving.staging import default_scratch
+    from ..serving.trained import find_export
 
     location, scratch = to_location(run), (scratch or default_scratch()).absolute()
     if export := find_export(location):
@@ -127,6 +127,6 @@ def movielens(
     out: Annotated[Path, typer.Argument(help="Where the two files go.")] = Path("data/movielens"),
 ) -> None:
     """Make train.parquet and eval.parquet for configs/movielens.yaml from a MovieLens download."""
-    from app.data.movielens import convert_movielens
+    from ..data.examples.movielens import convert_movielens
 
     convert_movielens(source, out)

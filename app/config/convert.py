@@ -10,11 +10,11 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 from urllib.parse import unquote, urlsplit
 
-from app.config.fields import Limits, Location, Size
-from app.config.schema import Config
-from app.errors import InputError
-from app.sizes import parse_size
-from app.uris import is_uri, without_secrets
+from ..errors import InputError
+from ..text.sizes import parse_size
+from ..text.uris import is_uri, without_secrets
+from .fields import Limits, Location, Size
+from .schema import Config
 
 _QUOTED_NUMBER = r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]+)?"  # As templates write a number.
 _NOUNS = {

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from app.config.fields import Location, refuse_repeats, refuse_strangers, setting
-from app.errors import InputError
+from ..errors import InputError
+from .fields import Location, refuse_repeats, refuse_strangers, setting
 
 MAX_BAG, MAX_VECTOR = 1_000_000, 65_536
 Transform = Literal["log1p", "standardise", "standardize"]

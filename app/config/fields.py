@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import MISSING, dataclass, field
 from typing import Any, NewType
 
-from app.errors import InputError, suggest
+from ..errors import InputError, suggest
 
 Size = NewType("Size", int)
 """Bytes, written as a number or with a unit."""

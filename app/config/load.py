@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from app.config.convert import convert
-from app.config.fields import Location
-from app.config.schema import Config
-from app.config.yaml_text import parse_yaml
-from app.errors import InputError
-from app.sizes import format_size
-from app.text_encoding import TextReader
+from ..errors import InputError
+from ..text.encoding import TextReader
+from ..text.sizes import format_size
+from .convert import convert
+from .fields import Location
+from .schema import Config
+from .yaml_text import parse_yaml
 
 MAX_CONFIG_BYTES = 2**20
 

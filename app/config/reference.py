@@ -4,10 +4,10 @@ import itertools
 import json
 from dataclasses import MISSING, Field
 
-from app.config.convert import describe, settings
-from app.config.load import MAX_CONFIG_BYTES
-from app.config.schema import MAX_TABLES
-from app.sizes import format_size
+from ..text.sizes import format_size
+from .convert import describe, settings
+from .load import MAX_CONFIG_BYTES
+from .schema import MAX_TABLES
 
 _INTRODUCTION = f"""\
 # Config

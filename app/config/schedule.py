@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from app.config.fields import setting
-from app.errors import InputError
+from ..errors import InputError
+from .fields import setting
 
 
 @dataclass(frozen=True)

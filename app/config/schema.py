@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from app.config.data import DataConfig
-from app.config.fields import Location, Size, refuse_repeats, refuse_strangers, setting
-from app.config.fitted import Fitted
-from app.config.schedule import Schedule
-from app.config.tables import LARGEST_WEIGHT, EmbeddingConfig, Feature, RowType, TableConfig
-from app.errors import InputError
-from app.uris import is_uri
+from ..errors import InputError
+from ..text.uris import is_uri
+from .data import DataConfig
+from .fields import Location, Size, refuse_repeats, refuse_strangers, setting
+from .fitted import Fitted
+from .schedule import Schedule
+from .tables import LARGEST_WEIGHT, EmbeddingConfig, Feature, RowType, TableConfig
 
 MAX_TABLES = 4096
 _TABLE_OVERRIDES = ("optimizer", "lr", "weight_decay", "dtype")

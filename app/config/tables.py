@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from app.config.data import MAX_VECTOR
-from app.config.fields import Location, refuse_repeats, refuse_strangers, setting
-from app.config.schedule import Schedule
-from app.errors import InputError
+from ..errors import InputError
+from .data import MAX_VECTOR
+from .fields import Location, refuse_repeats, refuse_strangers, setting
+from .schedule import Schedule
 
 RowOptimizer = Literal["rowwise_adagrad", "sgd", "adagrad", "adam", "partial_rowwise_adam"]
 RowType = Literal["float32", "float16", "bfloat16"]

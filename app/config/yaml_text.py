@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from app.errors import InputError
+from ..errors import InputError
 
 MAX_VALUES = 200_000
 _TAG = "tag:yaml.org,2002:"

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from app.copying import copy_runs
+from ..kernels.copying import copy_runs
 
 NO_GROUP = -(2**63) + 1
 

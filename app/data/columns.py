@@ -10,11 +10,11 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from app.config.fitted import CELL_RULE
-from app.data.arrays import is_list, is_readable, map_elements
-from app.data.objects import is_vector, is_weight_map
-from app.errors import InputError, suggest
-from app.uris import is_uri
+from ..config.fitted import CELL_RULE
+from ..errors import InputError, suggest
+from ..text.uris import is_uri
+from .decoding.arrays import is_list, is_readable, map_elements
+from .decoding.objects import is_vector, is_weight_map
 
 Role = Literal["ids", "numbers", "weights", "raw"]
 _EXPECTED = {"ids": "integers or strings", "numbers": "numbers", "weights": "numbers"}

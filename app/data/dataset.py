@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from app.config import Config
-from app.data.columns import Column
-from app.data.conversion import FOLDER, Copy
-from app.data.decode import Decoder, Purpose
-from app.data.delta_tables import Versions, versions_for
-from app.data.discovery import list_files
-from app.data.files import PIECE_ROWS, Files, GroupReader, open_files
-from app.data.groups import RowGroup
-from app.data.late_columns import fit_all_shapes, fit_all_transforms
-from app.data.listed import versions_of
-from app.data.overlap import list_eval_files
-from app.data.pretrained import find_pretrained, read_pretrained
-from app.data.selection import BadRows, hold_out
-from app.errors import InputError
-from app.uris import join
+from ..config import Config
+from ..errors import InputError
+from ..text.uris import join
+from .columns import Column
+from .decoding.decoder import Decoder, Purpose
+from .fitting.late_columns import fit_all_shapes, fit_all_transforms
+from .listing.delta_tables import Versions, versions_for
+from .listing.discovery import list_files
+from .listing.listed import versions_of
+from .listing.overlap import list_eval_files
+from .pretrained import find_pretrained, read_pretrained
+from .reading.conversion import FOLDER, Copy
+from .reading.files import PIECE_ROWS, Files, GroupReader, open_files
+from .reading.groups import RowGroup
+from .reading.selection import BadRows, hold_out
 
 
 @dataclass(frozen=True)

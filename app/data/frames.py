@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from app.data.columns import Column, find_routes, follow
-from app.data.records import Records
+from .columns import Column, find_routes, follow
+from .records import Records
 
 _NAME = "The input"
 _ROWS = 4096

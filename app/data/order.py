@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from app.data.groups import RowGroup
-from app.hashing import derive_seed, permutation
+from ..kernels.hashing import derive_seed, permutation
+from .reading.groups import RowGroup
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def _draw(queue: deque[tuple[int, int]], groups: Sequence[RowGroup], wanted: int
 
 
 @dataclass(frozen=True)
-class Cut:
+class MicroBatchLayout:
     """How a step's samples divide into micro-batches, which are dealt to ranks in turn.
 
     A round is one micro-batch on each rank, so it is a contiguous range of the step's samples.
@@ -77,28 +77,28 @@ class Cut:
     sizes: np.ndarray  # [rounds, ranks]
 
     @staticmethod
-    def of(samples: int, micro_batches: int, trainers: int, shard_actors: int = 0) -> "Cut":
+    def of(samples: int, micro_batches: int, trainers: int, shard_actors: int = 0) -> "MicroBatchLayout":
         sizes = np.zeros(-(-micro_batches // trainers) * trainers, np.int64)
         sizes[:micro_batches] = samples // micro_batches
         sizes[: samples % micro_batches] += 1
         rounds = np.pad(sizes.reshape(-1, trainers), [(0, 0), (0, shard_actors)])
-        return Cut(rounds[rounds.any(axis=1)])
+        return MicroBatchLayout(rounds[rounds.any(axis=1)])
 
     @property
     def samples(self) -> int:
         return int(self.sizes.sum())
 
     @property
-    def rounds(self) -> int:
+    def num_micro_batches(self) -> int:
         return len(self.sizes)
 
     def rank_of_samples(self) -> np.ndarray:
         return np.repeat(np.arange(self.sizes.size) % self.sizes.shape[1], self.sizes.ravel())
 
-    def round_in_step(self, round_: int) -> tuple[int, int]:
+    def range_in_step(self, micro_batch: int) -> tuple[int, int]:
         """The round's range among all of the step's samples."""
-        return int(self.sizes[:round_].sum()), int(self.sizes[: round_ + 1].sum())
+        return int(self.sizes[:micro_batch].sum()), int(self.sizes[: micro_batch + 1].sum())
 
-    def round_in_share(self, round_: int, rank: int) -> tuple[int, int]:
+    def range_in_local_batch(self, micro_batch: int, rank: int) -> tuple[int, int]:
         """The range of the round's micro-batch among one rank's samples."""
-        return int(self.sizes[:round_, rank].sum()), int(self.sizes[: round_ + 1, rank].sum())
+        return int(self.sizes[:micro_batch, rank].sum()), int(self.sizes[: micro_batch + 1, rank].sum())

@@ -7,21 +7,21 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from app.config import Config
-from app.config.tables import LARGEST_WEIGHT
-from app.data.arrays import BadValueError, by_row, flatten
-from app.data.bags import to_bags
-from app.data.columns import Column
-from app.data.delta_tables import Versions, versions_for
-from app.data.discovery import list_as_begun, list_files
-from app.data.files import Files, GroupReader, open_files
-from app.data.fingerprints import fingerprint
-from app.data.groups import RowGroup
-from app.data.listed import explaining_vacuum, part_of
-from app.data.numbers import to_floats
-from app.data.objects import expand_vectors
-from app.data.spelling import respell_ids
-from app.data.text_lists import split_lists
+from ..config import Config
+from ..config.tables import LARGEST_WEIGHT
+from .columns import Column
+from .decoding.arrays import BadValueError, by_row, flatten
+from .decoding.bags import to_bags
+from .decoding.numbers import to_floats
+from .decoding.objects import expand_vectors
+from .decoding.spelling import respell_ids
+from .decoding.text_lists import split_lists
+from .listing.delta_tables import Versions, versions_for
+from .listing.discovery import list_as_begun, list_files
+from .listing.fingerprints import fingerprint
+from .listing.listed import explaining_vacuum, part_of
+from .reading.files import Files, GroupReader, open_files
+from .reading.groups import RowGroup
 
 
 def _columns(name: str, config: Config) -> list[Column]:

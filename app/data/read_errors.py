@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from app.errors import InputError
-from app.filesystems.failures import cause_of, is_outage, is_refusal
-from app.filesystems.locations import unreachable
-from app.uris import is_uri
+from ..errors import InputError
+from ..filesystems.failures import cause_of, is_outage, is_refusal
+from ..filesystems.locations import unreachable
+from ..text.uris import is_uri
 
 
 @contextmanager

@@ -8,26 +8,26 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from app.background import Background
-from app.collectives import Channel
-from app.config import Config
-from app.data.batch import Batch
-from app.data.decode import Decoder
-from app.data.files import GroupReader
-from app.data.groups import RowGroup
-from app.data.order import Cut, Piece, Window, windows
-from app.data.records import Records
-from app.data.window_buffers import WindowBuffers
-from app.hashing import derive_seed
+from ..config import Config
+from ..distributed.process_group import ProcessGroup
+from ..kernels.hashing import derive_seed
+from ..system.background import Background
+from .batch import Batch
+from .decoding.decoder import Decoder
+from .order import MicroBatchLayout, Piece, Window, windows
+from .reading.files import GroupReader
+from .reading.groups import RowGroup
+from .records import Records
+from .window_buffers import WindowBuffers
 
 
 @dataclass(frozen=True)
-class Share:
+class LocalBatch:
     """This rank's micro-batches of one step, end to end."""
 
     step: int
     """Counts from 1."""
-    cut: Cut
+    layout: MicroBatchLayout
     batch: Batch
     weight: float
     """The total of the whole step's sample weights, or its samples."""
@@ -64,7 +64,7 @@ class Reader:
         self,
         config: Config,
         groups: Sequence[RowGroup],
-        channel: Channel,
+        process_group: ProcessGroup,
         *,
         training: bool,
         done: int = 0,
@@ -72,8 +72,8 @@ class Reader:
     ) -> None:
         """The steps are numbered from after `first`, and those up to `done` are left out."""
         self._first, self._done = first, done - first
-        self._trainers = channel.size - config.cluster.shard_actors
-        self._config, self._groups, self._channel = config, groups, channel
+        self._trainers = process_group.size - config.cluster.shard_actors
+        self._config, self._groups, self._process_group = config, groups, process_group
         self._decoder = Decoder(config, "train" if training else "eval")
         self._files = GroupReader(self._decoder.columns)
         self._buffers = WindowBuffers()
@@ -88,7 +88,7 @@ class Reader:
         epochs, rest = divmod(steps, self._epoch_steps)
         return epochs * self._epoch_samples + rest * self._config.train.batch_size
 
-    def __iter__(self) -> Iterator[Share]:
+    def __iter__(self) -> Iterator[LocalBatch]:
         with closing(Background(itertools.starmap(self._decode, self._windows()), ahead=1, name="decode")) as decoded:
             window, at = _Decoded(self._decoder.empty(), np.empty(0, np.int64)), 0
             for step in range(self._done + 1, self.steps + 1):
@@ -104,13 +104,15 @@ class Reader:
                     positions.append(filled + held)
                     at += len(rows)
                     filled += len(rows)
-                cut = Cut.of(size, self._config.micro_batches, self._trainers, self._config.cluster.shard_actors)
-                batch = self._deal(Batch.concat(parts), np.concatenate(positions), cut)
+                layout = MicroBatchLayout.of(
+                    size, self._config.micro_batches, self._trainers, self._config.cluster.shard_actors
+                )
+                batch = self._deal(Batch.concat(parts), np.concatenate(positions), layout)
                 weight = self._total_weight(batch) if batch.weights.shape[1] else size
-                yield Share(self._first + step, cut, batch, weight)
+                yield LocalBatch(self._first + step, layout, batch, weight)
 
     def _total_weight(self, batch: Batch) -> float:
-        return self._channel.sum(torch.tensor([batch.weights.sum(dtype=np.float64)])).item()
+        return self._process_group.all_reduce(torch.tensor([batch.weights.sum(dtype=np.float64)])).item()
 
     def _windows(self) -> Iterator[tuple[Window, int]]:
         """The windows that the remaining steps reach, each with how many of its samples are trained already."""
@@ -128,7 +130,7 @@ class Reader:
                 at += window.samples
 
     def _decode(self, window: Window, trained: int) -> _Decoded:
-        mine = [piece.turn % self._trainers == self._channel.rank for piece in window.pieces]
+        mine = [piece.turn % self._trainers == self._process_group.rank for piece in window.pieces]
         parts = (part for piece, held in zip(window.pieces, mine, strict=True) if held for part in self._read(piece))
         held = np.repeat(mine, [piece.rows for piece in window.pieces])
         rows = np.where(held, np.cumsum(held) - 1, -1)
@@ -141,12 +143,14 @@ class Reader:
         if piece.start + piece.rows == piece.group.rows:
             del self._open[piece.turn]
 
-    def _deal(self, held: Batch, positions: np.ndarray, cut: Cut) -> Batch:
+    def _deal(self, held: Batch, positions: np.ndarray, layout: MicroBatchLayout) -> Batch:
         """Sends the samples at these positions of the step to the ranks that train on them."""
-        if self._channel.size == 1:
+        if self._process_group.size == 1:
             return held
-        ranks = cut.rank_of_samples()[positions]
-        picks = [np.flatnonzero(ranks == rank) for rank in range(self._channel.size)]
-        received = self._channel.swap_arrays([[positions[pick], *held.take(pick).arrays()] for pick in picks])
+        ranks = layout.rank_of_samples()[positions]
+        picks = [np.flatnonzero(ranks == rank) for rank in range(self._process_group.size)]
+        received = self._process_group.all_to_all_arrays(
+            [[positions[pick], *held.take(pick).arrays()] for pick in picks]
+        )
         batch = Batch.concat([held.from_arrays(arrays[1:]) for arrays in received])
         return batch.take(np.argsort(np.concatenate([arrays[0] for arrays in received])))

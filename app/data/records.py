@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from app.data.arrays import BadValueError, plain
-from app.data.columns import Column
-from app.errors import InputError
+from ..errors import InputError
+from .columns import Column
+from .decoding.arrays import BadValueError, plain
 
 
 class BadRowError(InputError):

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from app.data.batch import Batch
-from app.memory import lazy_zeros
+from ..system.memory import lazy_zeros
+from .batch import Batch
 
 
 class WindowBuffers:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from app.hashing import PARTITIONS, U64, mix, partition_of
-from app.jit import kernel
-from app.memory import lazy_zeros
+from ..kernels.hashing import PARTITIONS, U64, mix, partition_of
+from ..kernels.jit import kernel
+from ..system.memory import lazy_zeros
 
 _WAYS, _COUNT_BITS = 8, 10
 _SAVED = np.dtype([("position", "<u4"), ("entry", "<u4")])

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.embedding.banks import Bank
-from app.embedding.cpu import CpuBackend
-from app.embedding.optimizers import Update
-from app.embedding.reference import DeviceBags, TorchBackend
-from app.embedding.tbe import has_fbgemm
+from .banks import Bank
+from .cpu import CpuBackend
+from .optimizers import Update
+from .reference import DeviceBags, TorchBackend
+from .tbe import has_fbgemm
 
 _ROWS, _BAGS, _IDS = 40, 30, 150
 
@@ -23,7 +23,7 @@ def choose_backend(device: torch.device, banks: Sequence[Bank]) -> TorchBackend:
         has_fbgemm()  # Its import takes seconds, which should not fall in the first step.
         return CpuBackend()
     try:
-        from app.embedding.gpu import GpuBackend
+        from .gpu import GpuBackend
     except ImportError as error:
         log.warning("Triton did not load (%s), so torch's slower kernels update the rows. Install triton.", error)
         return TorchBackend(device)

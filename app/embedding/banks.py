@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from app.config import Config, EmbeddingConfig, Feature
-from app.embedding.optimizers import row_layout
-from app.embedding.slots import MAX_SLOTS
-from app.storage.layout import RowLayout
+from ..config import Config, EmbeddingConfig, Feature
+from ..storage.layout import RowLayout
+from .optimizers import row_layout
+from .slots import MAX_SLOTS
 
 _STEPS_RESERVED = 2.5
 

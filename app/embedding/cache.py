@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from app.copying import bytes_of, copy_rows
-from app.embedding.banks import Bank
-from app.embedding.census import Census
-from app.embedding.host_tier import HostTier
-from app.embedding.initial import Initializer
-from app.embedding.reference import TorchBackend
-from app.embedding.snapshot import Snapshot
-from app.embedding.tier import Tier
-from app.storage.layout import UNTRAINED
-from app.storage.precision import narrow
-from app.storage.store import Store
+from ..kernels.copying import bytes_of, copy_rows
+from ..storage.layout import UNTRAINED
+from ..storage.precision import narrow
+from ..storage.store import Store
+from .banks import Bank
+from .census import Census
+from .host_tier import HostTier
+from .initial import Initializer
+from .reference import TorchBackend
+from .snapshot import Snapshot
+from .tier import Tier
 
 _FLUSH_BYTES = 16 * 2**20
 
@@ -43,9 +43,11 @@ class Cache:
     def resize(self, capacity: int) -> None:
         """Forgets the rows in the device's slots."""
         streams = self._backend.streams
-        streams.rows.mark().synchronize()  # Copies may still be bound for the old slots.
+        streams.rows.record_event().synchronize()  # Copies may still be bound for the old slots.
         self.tier = Tier(self._layout, self._backend, capacity)
-        streams.rows.wait(streams.compute.mark())  # Computation may still use the memory that the new ones got.
+        streams.rows.wait_event(
+            streams.compute.record_event()
+        )  # Computation may still use the memory that the new ones got.
 
     def empty(self) -> None:
         """Moves every row off the device and frees the slots' memory. No slot may be pinned."""
@@ -98,10 +100,10 @@ class Cache:
         streams = self._backend.streams
         records = self._layout.blank(self.tier.slots.tables[slots], self.tier.slots.ids[slots])
         self._initialise(records, np.flatnonzero(admitted))
-        streams.rows.wait(streams.compute.mark())
+        streams.rows.wait_event(streams.compute.record_event())
         self.tier.before_change(slots)
         self.tier.fill(slots, records)
-        streams.compute.wait(streams.rows.mark())
+        streams.compute.wait_event(streams.rows.record_event())
 
     def expire(self, step: int) -> None:
         """Notes that this step has been trained."""

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from app.embedding.banks import Bank
-from app.memory import lazy_zeros
-from app.storage.layout import UNTRAINED
+from ..storage.layout import UNTRAINED
+from ..system.memory import lazy_zeros
+from .banks import Bank
 
 
 class Census:

@@ -4,15 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.copying import AHEAD, address_of, copy_rows, expect
-from app.embedding.optimizers import Coefficients, Update, moments
-from app.embedding.reference import DeviceBags, TorchBackend, as_stored
-from app.embedding.rounding import GRIDS, round_array
-from app.embedding.tbe import has_fbgemm, tbe_pool
-from app.jit import kernel, vector_kernel
-from app.lanes import LANES, LANES_BYTES, each, load, plus_product, store
-from app.memory import lazy_zeros
-from app.parallel import spread
+from ..kernels.copying import AHEAD, address_of, copy_rows, expect
+from ..kernels.jit import kernel, vector_kernel
+from ..kernels.lanes import LANES, LANES_BYTES, each, load, plus_product, store
+from ..kernels.parallel import spread
+from ..system.memory import lazy_zeros
+from .optimizers import Coefficients, Update, moments
+from .reference import DeviceBags, TorchBackend, as_stored
+from .rounding import GRIDS, round_array
+from .tbe import has_fbgemm, tbe_pool
 
 _SAMPLE = 512
 _NO_WEIGHTS = np.empty(0, np.float32)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from app.data.batch import Jagged
-from app.hashing import GOLDEN, U64
-from app.jit import kernel
+from ..data.batch import Jagged
+from ..kernels.hashing import GOLDEN, U64
+from ..kernels.jit import kernel
 
 
 @dataclass(frozen=True)

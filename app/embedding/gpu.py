@@ -4,11 +4,11 @@ import torch
 import triton
 from torch import Tensor
 
-from app.embedding.optimizers import Update, moments
-from app.embedding.reference import DeviceBags, TorchBackend
-from app.embedding.rounding import GRIDS, Grid
-from app.embedding.tbe import cuda_can_pool, has_fbgemm, tbe_pool
-from app.embedding.triton_kernels import add_runs, update_rows
+from .optimizers import Update, moments
+from .reference import DeviceBags, TorchBackend
+from .rounding import GRIDS, Grid
+from .tbe import cuda_can_pool, has_fbgemm, tbe_pool
+from .triton_kernels import add_runs, update_rows
 
 _CHUNK, _MOST_COLUMNS, _NUMBERS_PER_PROGRAM = 32, 128, 1024
 _EXACT = Grid(0, 0, 0.0)

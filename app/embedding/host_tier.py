@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from app.embedding.cpu import CpuBackend
-from app.embedding.tier import Tier
-from app.storage.layout import RowLayout
-from app.storage.store import Store
+from ..storage.layout import RowLayout
+from ..storage.store import Store
+from .cpu import CpuBackend
+from .tier import Tier
 
 
 class HostTier(Tier):

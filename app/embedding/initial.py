@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from app.config import Config
-from app.hashing import GOLDEN, U64, derive_seed, mix
-from app.jit import kernel
+from ..config import Config
+from ..kernels.hashing import GOLDEN, U64, derive_seed, mix
+from ..kernels.jit import kernel
 
 
 class Initializer:

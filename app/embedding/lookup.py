@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.embedding.distinct import Bags
-from app.embedding.reference import DeviceBags, TorchBackend
+from .distinct import Bags
+from .reference import DeviceBags, TorchBackend
 
 
 class Learning(NamedTuple):

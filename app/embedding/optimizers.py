@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from app.config import EmbeddingConfig
-from app.storage.layout import RowLayout
+from ..config import EmbeddingConfig
+from ..storage.layout import RowLayout
 
 
 def moments(optimizer: str, dim: int) -> tuple[int, int]:

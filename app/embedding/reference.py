@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.embedding.optimizers import Update, moments
-from app.embedding.rounding import GRIDS, round_tensor
-from app.streams import Streams
+from ..system.streams import Streams
+from .optimizers import Update, moments
+from .rounding import GRIDS, round_tensor
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class TorchBackend:
             stream = self.streams.rows
             chosen = stream.upload(slots)
             arriving = stream.download(lambda: as_stored(source).index_select(0, chosen), values)
-            stream.mark().synchronize()
+            stream.record_event().synchronize()
             values[:] = arriving
 
     def write_rows(self, target: Tensor, slots: np.ndarray, values: np.ndarray) -> None:

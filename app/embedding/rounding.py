@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.config.tables import LARGEST_WEIGHT
-from app.hashing import GOLDEN, MIX_FIRST, MIX_SECOND, U64, mix
-from app.jit import kernel
+from ..config.tables import LARGEST_WEIGHT
+from ..kernels.hashing import GOLDEN, MIX_FIRST, MIX_SECOND, U64, mix
+from ..kernels.jit import kernel
 
 
 class Grid(NamedTuple):

@@ -11,24 +11,24 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from app.background import ClosedError
-from app.config import Config
-from app.embedding.admission import Admission
-from app.embedding.backends import choose_backend
-from app.embedding.banks import Bank, CacheSize, Reuse, divide_cache
-from app.embedding.cache import Cache
-from app.embedding.distinct import Distinct
-from app.embedding.initial import Initializer
-from app.embedding.lookup import Lookup
-from app.embedding.optimizers import Update
-from app.embedding.snapshot import Snapshot
-from app.errors import InputError
-from app.sizes import format_size
-from app.storage.disk import Disk
-from app.storage.layout import UNTRAINED
-from app.storage.precision import widen
-from app.storage.store import Store
-from app.streams import Mark
+from ..config import Config
+from ..errors import InputError
+from ..storage.disk import Disk
+from ..storage.layout import UNTRAINED
+from ..storage.precision import widen
+from ..storage.store import Store
+from ..system.background import ClosedError
+from ..system.streams import Event
+from ..text.sizes import format_size
+from .admission import Admission
+from .backends import choose_backend
+from .banks import Bank, CacheSize, Reuse, divide_cache
+from .cache import Cache
+from .distinct import Distinct
+from .initial import Initializer
+from .lookup import Lookup
+from .optimizers import Update
+from .snapshot import Snapshot
 
 _OF_A_STEP = ("lookups", "cache_hits", "cache_misses", "evictions", "host_cache_hits", "host_cache_misses")
 COUNTERS = ("rows", *_OF_A_STEP, "ssd_read_bytes", "ssd_write_bytes")
@@ -43,9 +43,9 @@ class Prefetched:
     step: int
     lookups: list[Lookup]
     counts: dict[str, np.ndarray]
-    loads: list[Future[Mark]] = field(default_factory=list)
+    loads: list[Future[Event]] = field(default_factory=list)
     """The step may start once each of these marks is reached."""
-    trained: Future[Mark] = field(default_factory=Future)
+    trained: Future[Event] = field(default_factory=Future)
     """Set when its update has been queued, to the mark at which that is done."""
 
 
@@ -127,9 +127,9 @@ class Shard:
             prefetched.counts[name] += self._tally(tables)
         return slots
 
-    def _loaded(self, load: Callable[[], None]) -> Mark:
+    def _loaded(self, load: Callable[[], None]) -> Event:
         load()
-        return self.backend.streams.rows.mark()
+        return self.backend.streams.rows.record_event()
 
     def _oldest_is_done(self) -> bool:
         trained = self._in_flight[0].trained
@@ -145,7 +145,7 @@ class Shard:
         finally:
             self._moving.acquire()
         oldest = self._in_flight.popleft()
-        self.backend.streams.rows.wait(oldest.trained.result())
+        self.backend.streams.rows.wait_event(oldest.trained.result())
         for cache, lookup in zip(self.caches, oldest.lookups, strict=True):
             cache.tier.slots.unpin(lookup.slots)
 
@@ -203,7 +203,7 @@ class Shard:
                 cache.mark_trained(slots, prefetched.step)
         for name, counts in prefetched.counts.items():
             self._counts[name] += counts
-        prefetched.trained.set_result(compute.mark())
+        prefetched.trained.set_result(compute.record_event())
 
     def snapshot(self, since: int) -> list[Snapshot]:
         """The rows trained after `since`. Call it between steps: prefetch moves rows, but changes none."""
@@ -219,7 +219,7 @@ class Shard:
             lookup.resolve(self.backend.streams.rows.upload(weights), np.arange(len(weights)))
 
     def _see_every_update(self) -> None:
-        self.backend.streams.rows.wait(self.backend.streams.compute.mark())
+        self.backend.streams.rows.wait_event(self.backend.streams.compute.record_event())
 
     def counters(self) -> np.ndarray:
         """Totals so far: [COUNTERS, tables]."""

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from app.copying import AHEAD, address_of, expect
-from app.hashing import U64, hash_key
-from app.jit import kernel
-from app.memory import lazy_zeros
-from app.storage.index import Index, as_keys
+from ..kernels.copying import AHEAD, address_of, expect
+from ..kernels.hashing import U64, hash_key
+from ..kernels.jit import kernel
+from ..storage.index import Index, as_keys
+from ..system.memory import lazy_zeros
 
 MAX_SLOTS = 2**31 - 1
 _MAX_USES = 15

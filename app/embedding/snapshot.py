@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from app.embedding.tier import Tier
-from app.storage.disk import disk_errors
-from app.storage.frozen import FrozenStore
-from app.storage.segment import checksums
-from app.storage.store import Store
+from ..storage.disk import disk_errors
+from ..storage.frozen import FrozenStore
+from ..storage.segment import checksums
+from ..storage.store import Store
+from .tier import Tier
 
 _CHUNK_BYTES = 2**20
 

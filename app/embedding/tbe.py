@@ -6,7 +6,7 @@ import logging
 import torch
 from torch import Tensor
 
-from app.embedding.reference import DeviceBags
+from .reference import DeviceBags
 
 _SUM = 0  # FBGEMM's PoolingMode.SUM
 _CUDA_MAX_DIM = 1024  # Some builds take 2,048.

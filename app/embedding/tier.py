@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from app.embedding.reference import TorchBackend
-from app.embedding.slots import Slots
-from app.memory import lazy_zeros
-from app.storage.layout import RowLayout
+from ..storage.layout import RowLayout
+from ..system.memory import lazy_zeros
+from .reference import TorchBackend
+from .slots import Slots
 
 
 class Tier:

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from app.hashing import GOLDEN, MIX_FIRST, MIX_SECOND
+from ..kernels.hashing import GOLDEN, MIX_FIRST, MIX_SECOND
 
 _GOLDEN, _MIX_FIRST, _MIX_SECOND = (tl.constexpr(int(number)) for number in (GOLDEN, MIX_FIRST, MIX_SECOND))
 

@@ -3,7 +3,7 @@
 import os
 import re
 
-from app.uris import without_credentials
+from ..text.uris import without_credentials
 
 _BUSY = r"(5\d\d|408|429)"
 _OUTAGE = re.compile(

@@ -6,10 +6,10 @@ from urllib.parse import unquote, urlsplit
 import pyarrow as pa
 from pyarrow import fs
 
-from app.errors import InputError, TransientError
-from app.filesystems.failures import cause_of, is_outage
-from app.filesystems.stores import connect
-from app.uris import is_uri
+from ..errors import InputError, TransientError
+from ..text.uris import is_uri
+from .failures import cause_of, is_outage
+from .stores import connect
 
 _LOCAL = fs.LocalFileSystem()
 # Connecting can take seconds, so every file of a bucket shares one client.

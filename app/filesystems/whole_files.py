@@ -11,8 +11,8 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import fs
 
-from app.filesystems.local import make_synced_folder, sync_path
-from app.filesystems.locations import locate
+from .local import make_synced_folder, sync_path
+from .locations import locate
 
 PARTIAL = ".partial"
 

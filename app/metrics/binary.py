@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from app.collectives import Channel
+from ..distributed.process_group import ProcessGroup
 
 _MAX_BINS = 2**20
 
@@ -41,15 +41,15 @@ class BinaryMetrics:
             self._dropped_bits += 1
         self._parts, self._pending = [(keys[firsts], np.add.reduceat(counts, firsts))], 0
 
-    def compute(self, channel: Channel) -> dict[str, float | None] | None:
+    def compute(self, process_group: ProcessGroup) -> dict[str, float | None] | None:
         """A collective. The first rank gets the result. A metric that needs both labels is None without them."""
         self._merge()
         message: list[np.ndarray] = [*self._parts[0], np.array([self._dropped_bits])]
-        received = channel.swap_arrays(
-            [[part if rank == 0 else part[:0] for part in message] for rank in range(channel.size)]
+        received = process_group.all_to_all_arrays(
+            [[part if rank == 0 else part[:0] for part in message] for rank in range(process_group.size)]
         )
-        samples, loss, expected = channel.sum(torch.tensor(self._sums)).tolist()
-        if channel.rank != 0:
+        samples, loss, expected = process_group.all_reduce(torch.tensor(self._sums)).tolist()
+        if process_group.rank != 0:
             return None
         self._parts = [(keys, counts.reshape(-1, 2)) for keys, counts, _ in received]
         self._dropped_bits = max(int(bits[0]) for *_, bits in received)

@@ -8,18 +8,18 @@ from typing import IO
 import numpy as np
 import torch
 
-from app.collectives import Channel, World
-from app.hashing import GOLDEN, U64
-from app.metrics.binary import BinaryMetrics
-from app.storage.disk import disk_errors
+from ..distributed.process_group import ProcessGroup, World
+from ..kernels.hashing import GOLDEN, U64
+from ..storage.disk import disk_errors
+from .binary import BinaryMetrics
 
 _SAMPLE = np.dtype([("group", "<i8"), ("logit", "<f4"), ("label", "<f4"), ("weight", "<f4")])
 _MOST_SORTED, _PILES = 2**21, 16
 
 
 class GroupedAuc:
-    def __init__(self, channel: Channel, folder: Path, most_sorted: int = _MOST_SORTED) -> None:
-        self._channel, self._folder, self._most = channel, folder, most_sorted
+    def __init__(self, process_group: ProcessGroup, folder: Path, most_sorted: int = _MOST_SORTED) -> None:
+        self._process_group, self._folder, self._most = process_group, folder, most_sorted
         self._file = self._new_file()
 
     def _new_file(self) -> IO[bytes]:
@@ -30,15 +30,15 @@ class GroupedAuc:
         """A collective, which brings each group's samples to one rank."""
         samples = np.empty(len(groups), _SAMPLE)
         samples["group"], samples["logit"], samples["label"], samples["weight"] = groups, logits, labels, weights
-        ranks = (_spread(samples) >> U64(32)) % U64(self._channel.size)
-        outgoing = [[samples[ranks == rank].view(np.uint8)] for rank in range(self._channel.size)]
+        ranks = (_spread(samples) >> U64(32)) % U64(self._process_group.size)
+        outgoing = [[samples[ranks == rank].view(np.uint8)] for rank in range(self._process_group.size)]
         with disk_errors(self._folder, "write to"):
-            self._file.writelines(content.data for (content,) in self._channel.swap_arrays(outgoing))
+            self._file.writelines(content.data for (content,) in self._process_group.all_to_all_arrays(outgoing))
 
     def compute(self) -> float | None:
         """A collective. Groups that have one class count for nothing."""
         with disk_errors(self._folder, "write to"):
-            total, weight = self._channel.sum(torch.from_numpy(self._sums(self._file, 0))).tolist()
+            total, weight = self._process_group.all_reduce(torch.from_numpy(self._sums(self._file, 0))).tolist()
         return total / weight if weight else None
 
     def _chunks(self, file: IO[bytes]) -> Iterator[np.ndarray]:
@@ -66,7 +66,7 @@ class GroupedAuc:
         for chunk in self._chunks(file):
             metrics.add(chunk["logit"], chunk["label"], chunk["weight"])
             weight += chunk["weight"].sum(dtype=np.float64)
-        auc = (metrics.compute(Channel(World(), "group")) or {})["auc"]
+        auc = (metrics.compute(ProcessGroup(World(), "group")) or {})["auc"]
         return np.zeros(2) if auc is None else np.array([auc * weight, weight])
 
 

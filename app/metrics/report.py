@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from app.collectives import Channel
-from app.config.data import DataConfig
-from app.data.batch import NO_GROUP
-from app.errors import EmbankError
-from app.metrics.binary import BinaryMetrics
-from app.metrics.grouped import GroupedAuc
+from ..config.data import DataConfig
+from ..data.batch import NO_GROUP
+from ..distributed.process_group import ProcessGroup
+from ..errors import EmbankError
+from .binary import BinaryMetrics
+from .grouped import GroupedAuc
 
 _NAMES = {
     "auc": "AUC",
@@ -25,10 +25,10 @@ _NAMES = {
 class Metrics:
     """Every call is a collective."""
 
-    def __init__(self, data: DataConfig, channel: Channel, scratch: Path) -> None:
-        self._labels, self._channel = data.labels, channel
+    def __init__(self, data: DataConfig, process_group: ProcessGroup, scratch: Path) -> None:
+        self._labels, self._process_group = data.labels, process_group
         self._binary = [BinaryMetrics() for _ in data.labels]
-        self._grouped = [GroupedAuc(channel, scratch) for _ in data.labels if data.group]
+        self._grouped = [GroupedAuc(process_group, scratch) for _ in data.labels if data.group]
 
     def add(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> None:
         """The last three are a batch's."""
@@ -45,7 +45,9 @@ class Metrics:
 
     def compute(self) -> dict[str, Any]:
         """With several labels: the means, and each label's own metrics under `labels`."""
-        each = self._channel.gather([binary.compute(self._channel) for binary in self._binary])[0]
+        each = self._process_group.all_gather_object([binary.compute(self._process_group) for binary in self._binary])[
+            0
+        ]
         for scores, grouped in zip(each, self._grouped, strict=False):
             scores["grouped_auc"] = grouped.compute()
         if len(each) == 1:

@@ -9,12 +9,12 @@ from traceback import extract_tb
 import torch
 from torch import nn
 
-from app.config import Config
-from app.errors import InputError
-from app.hashing import derive_seed
-from app.models.dcn_v2 import DCNv2
-from app.models.deepfm import DeepFM
-from app.models.dlrm import DLRM
+from ..config import Config
+from ..errors import InputError
+from ..kernels.hashing import derive_seed
+from .dcn_v2 import DCNv2
+from .deepfm import DeepFM
+from .dlrm import DLRM
 
 _BUILT_IN: dict[str, type[nn.Module]] = {"dlrm": DLRM, "dcn_v2": DCNv2, "deepfm": DeepFM}
 _TRIAL_SAMPLES = 3

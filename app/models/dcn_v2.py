@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from app.models.layers import Mlp
-from app.models.pooled import side_by_side
+from .layers import Mlp
+from .pooled import side_by_side
 
 
 class DCNv2(nn.Module):

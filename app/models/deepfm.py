@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from app.models.layers import Mlp, Projections
-from app.models.pooled import side_by_side
+from .layers import Mlp, Projections
+from .pooled import side_by_side
 
 
 class DeepFM(nn.Module):

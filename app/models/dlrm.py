@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from app.models.interaction import pairwise_dots
-from app.models.layers import Mlp, Projections
-from app.models.pooled import side_by_side
+from .interaction import pairwise_dots
+from .layers import Mlp, Projections
+from .pooled import side_by_side
 
 
 class DLRM(nn.Module):

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.copying import address_of, copy_bytes
-from app.jit import kernel
-from app.lanes import LANES, LANES_BYTES, each, load, plus_product, store
-from app.models.layers import takes_kernels
-from app.parallel import spread
+from ..kernels.copying import address_of, copy_bytes
+from ..kernels.jit import kernel
+from ..kernels.lanes import LANES, LANES_BYTES, each, load, plus_product, store
+from ..kernels.parallel import spread
+from .layers import takes_kernels
 
 F32, U64 = np.float32, np.uint64
 

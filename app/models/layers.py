@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from app.models.pooled import stack
+from .pooled import stack
 
 _ONEDNN_FROM = 2**24  # Multiplications. Smaller products do not repay its set-up.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")

@@ -5,8 +5,8 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from app.sizes import format_size
-from app.text_tables import make_table, percent, rank_span
+from ..text.sizes import format_size
+from ..text.tables import make_table, percent, rank_span
 
 
 def print_plan(report: dict[str, Any]) -> None:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from app.embedding.banks import CacheSize
-from app.planning.forecast import Forecast
-from app.planning.machines import Machine, cache_sizes, disk_at
-from app.sizes import format_size
-from app.uris import is_uri
+from ..embedding.banks import CacheSize
+from ..text.sizes import format_size
+from ..text.uris import is_uri
+from .forecast import Forecast
+from .machines import Machine, cache_sizes, disk_at
 
 _INDEX_BYTES, _SLOT_BYTES, _STATE_INDEX_BYTES = 16, 45, 21
 _STEP_MARGIN = 1.25

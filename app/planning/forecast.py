@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from app.embedding.banks import Reuse, divide_cache
-from app.planning.profile import Profile
-from app.sharding.plan import Plan
-from app.storage.store import MAX_RECORDS_PER_ROW, MIN_SEGMENT_BYTES
+from ..embedding.banks import Reuse, divide_cache
+from ..sharding.plan import ShardingPlan
+from ..storage.store import MAX_RECORDS_PER_ROW, MIN_SEGMENT_BYTES
+from .profile import Profile
 
 _FILL_STEPS = np.logspace(0, 10, 401)
 
@@ -26,7 +26,7 @@ class Traffic:
 class Forecast:
     """Arrays are [tables]."""
 
-    def __init__(self, plan: Plan, profile: Profile) -> None:
+    def __init__(self, plan: ShardingPlan, profile: Profile) -> None:
         self.plan, self.profile, config = plan, profile, plan.config
         self.steps, self._batch = config.train.steps(profile.samples), min(config.train.batch_size, profile.samples)
         self.samples = min(self.steps * self._batch, profile.samples * config.train.epochs)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from app.config import Config
-from app.embedding.banks import CacheSize
-from app.filesystems import nearest_existing
-from app.memory import free_memory
-from app.sharding.plan import Topology
+from ..config import Config
+from ..embedding.banks import CacheSize
+from ..filesystems import nearest_existing
+from ..sharding.plan import Topology
+from ..system.memory import free_memory
 
 
 @dataclass(frozen=True)

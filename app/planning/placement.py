@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from app.config import Config
-from app.embedding.optimizers import row_layout
-from app.planning.profile import Profile
-from app.sharding.plan import Place, Plan, Topology
+from ..config import Config
+from ..embedding.optimizers import row_layout
+from ..sharding.plan import ShardingPlan, TablePlacement, Topology
+from .profile import Profile
 
 # Work is counted in numbers looked up. Each of a row's numbers costs about this many to:
 _ROW_COST = 6  # find in the cache and update, once a step;
@@ -31,7 +31,7 @@ class Costs:
         self.worth_copying = (self._rows * len(topology.trainers) < self._bags) & (self.bytes <= _MOST_COPIED_BYTES)
         self.worth_copying &= [table.admit_after == 1 for table in tables]
 
-    def load(self, table: int, place: Place) -> np.ndarray:
+    def load(self, table: int, place: TablePlacement) -> np.ndarray:
         load, ranks, count = np.zeros((self._ranks, 3)), list(place.ranks), len(place.ranks)
         if place.replicated:
             load[ranks] = [0, self._rows[table] + self._bags[table] / count, self.bytes[table]]
@@ -41,19 +41,19 @@ class Costs:
             load[:, :2] += np.bincount(place.owners(0), self._lookups[table], self._ranks)[:, None]
         return load / self._totals
 
-    def loads(self, places: list[Place]) -> np.ndarray:
+    def loads(self, places: list[TablePlacement]) -> np.ndarray:
         return np.sum([self.load(table, place) for table, place in enumerate(places)], axis=0)
 
 
-def make_plan(config: Config, topology: Topology, profile: Profile) -> Plan:
+def make_plan(config: Config, topology: Topology, profile: Profile) -> ShardingPlan:
     """Tries splitting more and more of the `auto` tables, and keeps the plan whose busiest shard has least to do."""
     costs, weights, shards = Costs(config, topology, profile), np.array([1, 1, _BYTES_WEIGHT]), topology.shards
     asked = [table.sharding for table in config.tables.values()]
-    whole = [costs.load(table, Place("table_wise", (0,)))[0] for table in range(len(asked))]
+    whole = [costs.load(table, TablePlacement("table_wise", (0,)))[0] for table in range(len(asked))]
     sizes = np.max(whole, axis=1) * len(shards)
     hosts = topology.shards_by_host
 
-    def choices(table: int, split_above: float) -> list[Place]:
+    def choices(table: int, split_above: float) -> list[TablePlacement]:
         sharding, groups = asked[table], hosts
         if sharding == "auto":
             groups = [group for group in hosts if 1 < len(group) < len(shards) and sizes[table] <= len(group)]
@@ -70,9 +70,9 @@ def make_plan(config: Config, topology: Topology, profile: Profile) -> Plan:
             "row_wise": [tuple(shards)],
             "replicated": [tuple(topology.trainers)],
         }
-        return [Place(sharding, ranks) for ranks in options[sharding]]
+        return [TablePlacement(sharding, ranks) for ranks in options[sharding]]
 
-    def arrange(split_above: float) -> list[Place]:
+    def arrange(split_above: float) -> list[TablePlacement]:
         """The widest and then the largest tables first, each where it meets the least load."""
         options = [choices(table, split_above) for table in range(len(asked))]
         places, load = [option[0] for option in options], np.zeros((len(topology.hosts), 3))
@@ -84,4 +84,4 @@ def make_plan(config: Config, topology: Topology, profile: Profile) -> Plan:
 
     thresholds = {int((sizes > above).sum()): above for above in _SPLIT_ABOVE}
     plans = map(arrange, thresholds.values())
-    return Plan(config, topology, min(plans, key=lambda places: costs.loads(places).max(axis=0) @ weights))
+    return ShardingPlan(config, topology, min(plans, key=lambda places: costs.loads(places).max(axis=0) @ weights))

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from app.config import Config
-from app.data.batch import Jagged
-from app.data.decode import Decoder
-from app.data.files import GroupReader
-from app.data.groups import RowGroup
-from app.data.order import windows
-from app.embedding.distinct import Distinct
-from app.hashing import PARTITIONS, derive_seed, partitions_of, permutation
-from app.planning.popularity import RATES, fewest_ids, fit_popularity
+from ..config import Config
+from ..data.batch import Jagged
+from ..data.decoding.decoder import Decoder
+from ..data.order import windows
+from ..data.reading.files import GroupReader
+from ..data.reading.groups import RowGroup
+from ..embedding.distinct import Distinct
+from ..kernels.hashing import PARTITIONS, derive_seed, partitions_of, permutation
+from .popularity import RATES, fewest_ids, fit_popularity
 
 SAMPLE_IDS = 2**22
 _FIRST_ROWS, _STREAMS, _BLOCKS = 64, 16, 32

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from app.collectives import Channel, World
-from app.data.groups import RowGroup
-from app.data.reader import Reader
-from app.embedding.distinct import Distinct
-from app.embedding.slots import Slots
-from app.hashing import GOLDEN, U64, partitions_of
-from app.planning.forecast import Forecast, Traffic
-from app.storage.index import Index
+from ..data.reader import Reader
+from ..data.reading.groups import RowGroup
+from ..distributed.process_group import ProcessGroup, World
+from ..embedding.distinct import Distinct
+from ..embedding.slots import Slots
+from ..kernels.hashing import GOLDEN, U64, partitions_of
+from ..storage.index import Index
+from .forecast import Forecast, Traffic
 
 _MOST_IDS, _MOST_STEPS, _MOST_CACHE_STEPS = 2**27, 2000, 100_000
 _STEP_ROWS = 8192
@@ -33,7 +33,9 @@ class Replay:
         self._share = min(1, _STEP_ROWS / max(profile.step_rows.sum(), 1))
         table_of = np.array([feature.table_number for feature in config.features], np.int32)
         self._trace, uses = [], np.zeros(len(config.tables))
-        for share in itertools.islice(Reader(config, groups, Channel(World(), "replay"), training=True), self.steps):
+        for share in itertools.islice(
+            Reader(config, groups, ProcessGroup(World(), "replay"), training=True), self.steps
+        ):
             rows = Distinct.of(share.batch.ids, table_of)
             uses += np.bincount(rows.tables, minlength=len(uses))
             followed = (

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from app.config import Config
-from app.data.dataset import open_dataset
-from app.data.overlap import list_training_files, pretrained_locations
-from app.errors import InputError
-from app.planning.fit import find_shortfalls
-from app.planning.forecast import Forecast, Traffic
-from app.planning.machines import Machine, cache_sizes, like_this_machine, most_cache
-from app.planning.placement import Costs, make_plan
-from app.planning.profile import SAMPLE_IDS, take_profile
-from app.planning.replay import Replay
-from app.sizes import format_size, parse_size
+from ..config import Config
+from ..data.dataset import open_dataset
+from ..data.listing.overlap import list_training_files, pretrained_locations
+from ..errors import InputError
+from ..text.sizes import format_size, parse_size
+from .fit import find_shortfalls
+from .forecast import Forecast, Traffic
+from .machines import Machine, cache_sizes, like_this_machine, most_cache
+from .placement import Costs, make_plan
+from .profile import SAMPLE_IDS, take_profile
+from .replay import Replay
 
 VERSION = 1
 # Shares of the fullest shard's rows. A replay costs time for each.

@@ -5,10 +5,10 @@ from collections import Counter
 
 import numpy as np
 
-from app.data.numbers import as_word
-from app.errors import InputError
-from app.proposal.proposal import Proposal
-from app.proposal.values import Values
+from ..data.decoding.numbers import as_word
+from ..errors import InputError
+from .proposal import Proposal
+from .values import Values
 
 _NEGATIVE = r"^(<|-|non|un)|\b(no|not|none|under|below|low|less|neg|negative|bad|skip|fail)\b"
 

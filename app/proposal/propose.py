@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from app.config.data import MAX_VECTOR
-from app.config.schema import MAX_TABLES
-from app.errors import InputError
-from app.proposal.labels import propose_label
-from app.proposal.proposal import Proposal
-from app.proposal.roles import ID_WORDS, WEIGHT_WORDS, is_amount, reason_to_leave_out, transforms_for
-from app.proposal.sample import Sample
-from app.proposal.values import Values, has_decimal_commas, separator_in
+from ..config.data import MAX_VECTOR
+from ..config.schema import MAX_TABLES
+from ..errors import InputError
+from .labels import propose_label
+from .proposal import Proposal
+from .roles import ID_WORDS, WEIGHT_WORDS, is_amount, reason_to_leave_out, transforms_for
+from .sample import Sample
+from .values import Values, has_decimal_commas, separator_in
 
 _OWNER_WORDS = {"user", "uid", "customer", "member", "visitor", "device", "session"}
 _LONGEST, _BUCKETS, _STEPS = 200, 32, 300

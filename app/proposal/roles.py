@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from app.proposal.values import Values
+from .values import Values
 
 ID_WORDS = {
     *("id", "uid", "uuid", "key", "code", "zip", "sku", "hash", "token", "history", "hist", "seq"),

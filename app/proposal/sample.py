@@ -9,20 +9,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from app.config.data import DataConfig
-from app.data.arrays import BadValueError, is_list, is_readable, is_text, is_time, map_elements, plain
-from app.data.columns import Column, Names, loosely
-from app.data.delta_source import open_listed
-from app.data.formats.delimited import Delimited
-from app.data.formats.json_lines import JsonLines
-from app.data.formats.source import Source
-from app.data.formats.streams import CHUNK_CHARACTERS
-from app.data.ids import spelled
-from app.data.listed import folder_keys, folder_value
-from app.data.objects import expand_vectors, is_vector, is_weight_map, split_maps
-from app.data.records import Records
-from app.data.spelling import respell_ids
-from app.errors import InputError
+from ..config.data import DataConfig
+from ..data.columns import Column, Names, loosely
+from ..data.decoding.arrays import BadValueError, is_list, is_readable, is_text, is_time, map_elements, plain
+from ..data.decoding.ids import spelled
+from ..data.decoding.objects import expand_vectors, is_vector, is_weight_map, split_maps
+from ..data.decoding.spelling import respell_ids
+from ..data.formats.delimited import Delimited
+from ..data.formats.json_lines import JsonLines
+from ..data.formats.source import Source
+from ..data.formats.streams import CHUNK_CHARACTERS
+from ..data.listing.listed import folder_keys, folder_value
+from ..data.reading.delta_source import open_listed
+from ..data.records import Records
+from ..errors import InputError
 
 _FILES, _MOST_KEYS = 16, 4096
 _SCANNED_BYTES = 2**29

@@ -9,17 +9,17 @@ from urllib.parse import quote
 
 from pyarrow import fs
 
-from app.config.convert import to_location
-from app.config.data import DataConfig
-from app.data.columns import Column, Names
-from app.data.delta_source import open_listed
-from app.data.discovery import list_files
-from app.data.globs import is_hidden
-from app.data.listed import folder_value
-from app.data.read_errors import reading
-from app.data.table_folders import child_of
-from app.filesystems import locate
-from app.uris import is_uri, join
+from ..config.convert import to_location
+from ..config.data import DataConfig
+from ..data.columns import Column, Names
+from ..data.listing.discovery import list_files
+from ..data.listing.globs import is_hidden
+from ..data.listing.listed import folder_value
+from ..data.listing.table_folders import child_of
+from ..data.read_errors import reading
+from ..data.reading.delta_source import open_listed
+from ..filesystems import locate
+from ..text.uris import is_uri, join
 
 # By the word that marks it. The parts to evaluate on are in order of preference.
 _PARTS = {

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from app.data.arrays import BadValueError, flatten, is_list, is_text
-from app.data.numbers import MISSING, as_numbers
-from app.data.text_lists import split_lists
+from ..data.decoding.arrays import BadValueError, flatten, is_list, is_text
+from ..data.decoding.numbers import MISSING, as_numbers
+from ..data.decoding.text_lists import split_lists
 
 _SEPARATORS = ("|", ";", "^", ",", " ")
 _TIME = re.compile(r"(\d{4}([-/])\d\d\2\d\d|\d\d?([-/. ])(\d\d?|[A-Z][a-z]{2})\3\d{4})($|[ T]\d\d?:)")

@@ -7,16 +7,16 @@ from typing import Any
 
 import yaml
 
-from app.config import build_config
-from app.config.convert import to_location
-from app.config.data import DataConfig
-from app.config.fields import Location
-from app.config.yaml_text import parse_yaml
-from app.data.discovery import list_files
-from app.errors import InputError
-from app.proposal.propose import Proposal, propose
-from app.proposal.sample import take_sample
-from app.proposal.splits import find_splits, has_labels
+from ..config import build_config
+from ..config.convert import to_location
+from ..config.data import DataConfig
+from ..config.fields import Location
+from ..config.yaml_text import parse_yaml
+from ..data.listing.discovery import list_files
+from ..errors import InputError
+from .propose import Proposal, propose
+from .sample import take_sample
+from .splits import find_splits, has_labels
 
 _UNFOLDED = {("data",), ("data", "transforms"), ("tables",), ("model",), ("train",)}
 

@@ -6,20 +6,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from urllib.parse import unquote
 
-from app.config import Config
-from app.config.data import DataConfig
-from app.data.columns import loosely
-from app.data.conversion import FOLDER
-from app.data.decode import Decoder
-from app.data.discovery import list_files
-from app.data.formats.detect import open_source
-from app.data.globs import Glob
-from app.errors import EmbankError, InputError
-from app.filesystems import locate
-from app.serving.description import CODE, DESCRIPTION, MODEL
-from app.serving.stored_data import StoredData
-from app.serving.trained import Trained
-from app.uris import is_uri, join, shared_parts, without_credentials
+from ..config import Config
+from ..config.data import DataConfig
+from ..data.columns import loosely
+from ..data.decoding.decoder import Decoder
+from ..data.formats.detect import open_source
+from ..data.listing.discovery import list_files
+from ..data.listing.globs import Glob
+from ..data.reading.conversion import FOLDER
+from ..errors import EmbankError, InputError
+from ..filesystems import locate
+from ..text.uris import is_uri, join, shared_parts, without_credentials
+from .batch.stored_data import StoredData
+from .exports.description import CODE, DESCRIPTION, MODEL
+from .trained import Trained
 
 Data = Mapping[str, Sequence[str]]
 """Files, folders and globs, by the setting or argument that names them."""

@@ -10,12 +10,12 @@ from urllib.parse import quote
 
 from pyarrow import fs
 
-from app.errors import InputError, StorageError
-from app.filesystems import locate, sync_path, writing
-from app.filesystems.failures import cause_of
-from app.serving.description import DESCRIPTION
-from app.storage.scratch import scratch_folder
-from app.uris import is_uri, join
+from ..errors import InputError, StorageError
+from ..filesystems import locate, sync_path, writing
+from ..filesystems.failures import cause_of
+from ..storage.scratch import scratch_folder
+from ..text.uris import is_uri, join
+from .exports.description import DESCRIPTION
 
 _COPY_BYTES = 2**23
 _BYTES_IN_FLIGHT = 2**27

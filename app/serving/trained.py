@@ -9,16 +9,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from app.checkpoint.archive import Archive
-from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import Manifest
-from app.checkpoint.pinning import MOST_TRIES, PinnedFolder, RetiredError, copy_files, linked, outrun
-from app.errors import InputError
-from app.serving.description import DESCRIPTION, Description
-from app.serving.export import Exporter, describe
-from app.serving.staging import fetched
-from app.storage.disk import disk_errors
-from app.storage.scratch import scratch_folder
+from ..checkpoint.archive import Archive
+from ..checkpoint.folder import Folder
+from ..checkpoint.manifest import Manifest
+from ..checkpoint.pinning import MOST_TRIES, PinnedFolder, RetiredError, copy_files, linked, outrun
+from ..errors import InputError
+from ..storage.disk import disk_errors
+from ..storage.scratch import scratch_folder
+from .exports.description import DESCRIPTION, Description
+from .exports.from_checkpoint import Exporter, describe
+from .staging import fetched
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from app.collectives import Channel
-from app.embedding.banks import Bank
-from app.sharding.plan import Plan
+from ..distributed.process_group import ProcessGroup
+from ..embedding.banks import Bank
+from .plan import ShardingPlan
 
 
 class HostRelay:
@@ -17,8 +17,10 @@ class HostRelay:
     Tensors are [a rank's samples, columns], with this shard's features side by side. There is one for each rank.
     """
 
-    def __init__(self, plan: Plan, banks: Sequence[Bank], channel: Channel, device: torch.device) -> None:
-        self._channel, rank = channel, channel.rank
+    def __init__(
+        self, plan: ShardingPlan, banks: Sequence[Bank], process_group: ProcessGroup, device: torch.device
+    ) -> None:
+        self._process_group, rank = process_group, process_group.rank
         self.tables = [place.sharding == "table_row_wise" and len(place.ranks) > 1 for place in plan.places]
         """Whether each table is relayed."""
         groups = {place.ranks for place, relayed in zip(plan.places, self.tables, strict=True) if relayed}
@@ -41,14 +43,14 @@ class HostRelay:
         """What to send to each rank. Changes `parts`."""
         if not self._group_of:
             return parts
-        own, sizes = self._clients.get(self._channel.rank, []), list(map(len, parts))
+        own, sizes = self._clients.get(self._process_group.rank, []), list(map(len, parts))
         outgoing = {shard: self._relayed_columns(parts, clients) for shard, clients in self._clients.items()}
         received = self._swap(outgoing, dict.fromkeys(self._group, own), sizes, parts[0])
         if own:
             totals = torch.stack(list(received.values())).sum(dim=0)
             for client, total in zip(own, totals.split([sizes[client] for client in own]), strict=True):
                 parts[client].index_copy_(1, self._relayed, total)
-        chosen = (self.chosen(self._channel.rank, client) for client in range(len(parts)))
+        chosen = (self.chosen(self._process_group.rank, client) for client in range(len(parts)))
         return [part if whole else part[:, self._direct] for part, whole in zip(parts, chosen, strict=True)]
 
     def backward(self, parts: Sequence[Tensor]) -> Tensor:
@@ -56,12 +58,12 @@ class HostRelay:
         if not self._group_of:
             return torch.cat(list(parts))
         sizes = list(map(len, parts))
-        message = self._relayed_columns(parts, self._clients.get(self._channel.rank, []))
+        message = self._relayed_columns(parts, self._clients.get(self._process_group.rank, []))
         received = self._swap(dict.fromkeys(self._group, message), self._clients, sizes, parts[0])
         whole = parts[0].new_empty(sum(sizes), len(self._relayed) + len(self._direct))
         targets = whole.split(sizes)
         for client, (target, part) in enumerate(zip(targets, parts, strict=True)):
-            if self.chosen(self._channel.rank, client):
+            if self.chosen(self._process_group.rank, client):
                 target.copy_(part)
             else:
                 target.index_copy_(1, self._direct, part)
@@ -77,8 +79,8 @@ class HostRelay:
         self, outgoing: dict[int, Tensor], clients: dict[int, list[int]], sizes: Sequence[int], like: Tensor
     ) -> dict[int, Tensor]:
         """Within the host. Each shard there sends the relayed columns of its entry in `clients`."""
-        ranks, columns = range(self._channel.size), len(self._relayed)
+        ranks, columns = range(self._process_group.size), len(self._relayed)
         rows = [sum(sizes[client] for client in clients.get(shard, [])) for shard in ranks]
         messages = [outgoing.get(shard, like.new_empty(0)) for shard in ranks]
-        received = self._channel.swap(messages, [count * columns for count in rows])
+        received = self._process_group.all_to_all(messages, [count * columns for count in rows])
         return {shard: received[shard].view(rows[shard], columns) for shard in self._group}

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from app.config import Config
-from app.embedding.banks import Bank, banks_of
-from app.hashing import PARTITIONS
+from ..config import Config
+from ..embedding.banks import Bank, banks_of
+from ..kernels.hashing import PARTITIONS
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Topology:
 
 
 @dataclass(frozen=True)
-class Place:
+class TablePlacement:
     """A replicated table is whole on each of its ranks. Any other's partitions lie on them in even ranges."""
 
     sharding: str
@@ -51,10 +51,10 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ShardingPlan:
     config: Config
     topology: Topology
-    places: list[Place]
+    places: list[TablePlacement]
     """One for each table."""
 
     @property

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from app.errors import StorageError
-from app.memory import lazy_zeros
-from app.storage.aio import KernelAio
+from ..errors import StorageError
+from ..system.memory import lazy_zeros
+from .aio import KernelAio
 
 WRITE_BLOCK = 4096
 _THREADS = 16

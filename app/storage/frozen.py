@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from app.copying import bytes_of, copy_rows
-from app.storage.layout import RowLayout
-from app.storage.log import FrozenLog
-from app.storage.resident import ResidentState
-from app.storage.segment import checksums
+from ..kernels.copying import bytes_of, copy_rows
+from .layout import RowLayout
+from .log import FrozenLog
+from .resident import ResidentState
+from .segment import checksums
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from app.copying import AHEAD, address_of, expect
-from app.hashing import U64, hash_key
-from app.jit import kernel
-from app.memory import map_pages
+from ..kernels.copying import AHEAD, address_of, expect
+from ..kernels.hashing import U64, hash_key
+from ..kernels.jit import kernel
+from ..system.memory import map_pages
 
 # 14 bytes. `value` is the number plus one, so that zero marks a free entry and no id is reserved.
 _ENTRY = np.dtype([("id", "<i8"), ("value", "<u4"), ("table", "<u2")])

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from app.copying import bytes_of, copy_rows
-from app.errors import StorageError
-from app.storage.disk import Disk, disk_errors
-from app.storage.segment import HEADER_BYTES, Segment, checksums
+from ..errors import StorageError
+from ..kernels.copying import bytes_of, copy_rows
+from .disk import Disk, disk_errors
+from .segment import HEADER_BYTES, Segment, checksums
 
 POSITION_BITS = 20
 MAX_SEGMENTS = 2 ** (32 - POSITION_BITS) - 1

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from app.copying import copy_rows
-from app.storage.index import Index
-from app.storage.layout import PRETRAINED
+from ..kernels.copying import copy_rows
+from .index import Index
+from .layout import PRETRAINED
 
 
 class ResidentState:

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from app.storage.disk import disk_errors
+from .disk import disk_errors
 
 _PREFIX = "embank-scratch-"
 _LOCK = "owner.lock"

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from app.hashing import xxh64
-from app.jit import kernel
-from app.storage.disk import WRITE_BLOCK, Disk, Lane, disk_errors
-from app.storage.layout import CHECKSUM_BYTES, UNTRAINED
+from ..kernels.hashing import xxh64
+from ..kernels.jit import kernel
+from .disk import WRITE_BLOCK, Disk, Lane, disk_errors
+from .layout import CHECKSUM_BYTES, UNTRAINED
 
 VERSION = 1
 _HEADER = struct.Struct("<8sII")  # magic, version, bytes in a record

@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from app.copying import bytes_of, copy_rows
-from app.storage.disk import Disk
-from app.storage.frozen import FrozenStore
-from app.storage.index import Index
-from app.storage.layout import NOTHING_EXPIRED, RowLayout
-from app.storage.log import MAX_SEGMENTS, POSITION_BITS, Log
-from app.storage.resident import ResidentState
-from app.storage.segment import checksums
+from ..kernels.copying import bytes_of, copy_rows
+from .disk import Disk
+from .frozen import FrozenStore
+from .index import Index
+from .layout import NOTHING_EXPIRED, RowLayout
+from .log import MAX_SEGMENTS, POSITION_BITS, Log
+from .resident import ResidentState
+from .segment import checksums
 
 # Compaction starts at 1.75 times the live records. It briefly holds a copy of one segment, and a
 # segment is a sixteenth of the live records, so the disk stays under twice their size.

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from app.sizes import format_size
-from app.tracking.curves import Curve
+from ..text.sizes import format_size
+from .curves import Curve
 
 Point = tuple[float, float]
 

@@ -7,10 +7,10 @@ from rich import progress
 from rich.console import Console
 from rich.text import Text
 
-from app.metrics.report import in_words
-from app.sizes import format_size
-from app.text_tables import make_table, percent
-from app.tracking import events
+from ..metrics.report import in_words
+from ..text.sizes import format_size
+from ..text.tables import make_table, percent
+from . import events
 
 _LINE_SECONDS, _LONGEST_LINE_SECONDS = 10, 300
 

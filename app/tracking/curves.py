@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from app.tracking.events import Counts, hit_rate
+from .events import Counts, hit_rate
 
 Curve = dict[int, float]
 """The hit rate at each cache size, in ascending order."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from app.stopwatch import Times
+from ..system.stopwatch import Times
 
 Counts = dict[str, int]
 """One table's counters."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from traceback import extract_tb
 
-from app.errors import EmbankError
+from ..errors import EmbankError
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from app.errors import EmbankError, InputError
-from app.tracking.mlflow_run import configure_client, find_run
+from ..errors import EmbankError, InputError
+from .mlflow_run import configure_client, find_run
 
 _ARTIFACT = "model"
 

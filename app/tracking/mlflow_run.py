@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from app.tracking.refusals import Refusals
-from app.tracking.series import safe_name
-from app.uris import without_credentials
+from ..text.uris import without_credentials
+from .refusals import Refusals
+from .series import safe_name
 
 TimedPoint = tuple[str, float, int, int]
 """A metric's name, its value, the time in milliseconds and its step."""

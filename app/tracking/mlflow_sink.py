@@ -13,14 +13,14 @@ from typing import TypeVar
 
 import yaml
 
-from app.config import Config
-from app.config.convert import public_tree
-from app.tracking import report
-from app.tracking.events import Event, Interrupted, Summary
-from app.tracking.failures import Failures
-from app.tracking.mlflow_run import BATCH_METRICS, MlflowRun, TimedPoint, configure_client
-from app.tracking.series import Series, params_of
-from app.uris import last_part, without_credentials
+from ..config import Config
+from ..config.convert import public_tree
+from ..text.uris import last_part, without_credentials
+from . import report
+from .events import Event, Interrupted, Summary
+from .failures import Failures
+from .mlflow_run import BATCH_METRICS, MlflowRun, TimedPoint, configure_client
+from .series import Series, params_of
 
 T = TypeVar("T")
 _MAX_QUEUED = 500_000

@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from app.uris import without_credentials
+from ..text.uris import without_credentials
 
 _PACKAGE = Path(__file__).parents[1]
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import NamedTuple
 
-from app.stopwatch import STAGES, WAITS, shares_of, slowest_rank
-from app.tracking.events import Progress, Started, hit_rate
+from ..system.stopwatch import STAGES, WAITS, shares_of, slowest_rank
+from .events import Progress, Started, hit_rate
 
 
 class Reading(NamedTuple):

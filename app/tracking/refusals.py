@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from app.uris import without_credentials
+from ..text.uris import without_credentials
 
 _TRIES, _MOST_IN_A_ROW, _MOST_WARNINGS = 3, 3, 10
 

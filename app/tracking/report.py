@@ -11,15 +11,15 @@ from typing import Any
 
 import jinja2
 
-from app.config import Config
-from app.metrics.report import in_words
-from app.sizes import format_size
-from app.stopwatch import shares_of, slowest_rank
-from app.text_tables import percent, rank_span
-from app.tracking import charts
-from app.tracking.curves import corrected_curve
-from app.tracking.events import Counts, Evaluated, Event, Planned, Progress, Saved, Started, Summary, hit_rate, summed
-from app.uris import last_part, without_credentials
+from ..config import Config
+from ..metrics.report import in_words
+from ..system.stopwatch import shares_of, slowest_rank
+from ..text.sizes import format_size
+from ..text.tables import percent, rank_span
+from ..text.uris import last_part, without_credentials
+from . import charts
+from .curves import corrected_curve
+from .events import Counts, Evaluated, Event, Planned, Progress, Saved, Started, Summary, hit_rate, summed
 
 NAME = "report.html"
 _SOONEST_SECONDS, _LATEST_SECONDS = 5, 60

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from app.errors import StorageError
-from app.tracking import report
-from app.tracking.events import Event, Progress, Saved, Started, Summary
-from app.tracking.failures import Failures
+from ..errors import StorageError
+from . import report
+from .events import Event, Progress, Saved, Started, Summary
+from .failures import Failures
 
 VERSION = 1
 SUMMARY = "summary.json"

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from app.config import Config
-from app.config.convert import to_tree
-from app.tracking.events import Evaluated, Event, Progress, Started, Summary
-from app.tracking.rates import Rates, Reading
-from app.uris import without_credentials
+from ..config import Config
+from ..config.convert import to_tree
+from ..text.uris import without_credentials
+from .events import Evaluated, Event, Progress, Started, Summary
+from .rates import Rates, Reading
 
 Point = tuple[str, float, int]
 """A metric's name, its value and its step."""

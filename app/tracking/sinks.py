@@ -1,7 +1,7 @@
 """Passes each event to all of a run's sinks, so that one which fails costs only its own output."""
 
-from app.tracking.events import Event, Sink
-from app.tracking.failures import Failures
+from .events import Event, Sink
+from .failures import Failures
 
 
 class Sinks:

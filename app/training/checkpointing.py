@@ -9,23 +9,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from app.checkpoint.archive import Archive, Attempt
-from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import Descent, History, Manifest
-from app.checkpoint.mirror import Mirror
-from app.checkpoint.restore import Origin
-from app.checkpoint.resumable import check_settings
-from app.checkpoint.saver import Lineage, Saver
-from app.collectives import Channel, World
-from app.embedding.shard import Shard
-from app.sharding.plan import Plan
-from app.tracking.events import Event, Saved, Started
-from app.training.dense import DenseModel
-from app.training.job import Job
+from ..checkpoint.archive import Archive, Attempt
+from ..checkpoint.folder import Folder
+from ..checkpoint.manifest import Ancestry, History, Manifest
+from ..checkpoint.mirror import Mirror
+from ..checkpoint.restore import Origin
+from ..checkpoint.resumable import check_settings
+from ..checkpoint.saver import Lineage, Saver
+from ..distributed.process_group import ProcessGroup, World
+from ..embedding.shard import Shard
+from ..sharding.plan import ShardingPlan
+from ..tracking.events import Event, Saved, Started
+from .dense import DenseModel
+from .job import Job
 
 
 @dataclass(frozen=True)
-class Host:
+class TrainerHooks:
     """How a rank and the process that hosts it reach each other. Only the first rank's events and requests count."""
 
     emit: Callable[[Event], None]
@@ -39,21 +39,23 @@ class Host:
 class Checkpointer:
     """Making one is a collective, which begins an attempt."""
 
-    def __init__(self, job: Job, plan: Plan, world: World, host: Host, emit: Callable[[Event], None]) -> None:
+    def __init__(
+        self, job: Job, plan: ShardingPlan, world: World, host: TrainerHooks, emit: Callable[[Event], None]
+    ) -> None:
         self._config, self._host, self._emit, self._first = job.config.checkpoint, host, emit, world.rank == 0
         self._archive = Archive(Folder(job.config.run_dir, job.config.cluster.timeout_seconds))
-        channel, choice = Channel(world, "checkpoint"), None
+        process_group, choice = ProcessGroup(world, "checkpoint"), None
         if self._first:
             attempt = self._archive.begin(job.run, world.trainers)
             choice = [dataclasses.asdict(attempt), self._archive.manifest_names()[-1:]]
         member = {"host": socket.gethostname(), "pid": os.getpid()}
-        choices, members = zip(*channel.gather([choice, member]), strict=True)
+        choices, members = zip(*process_group.all_gather_object([choice, member]), strict=True)
         attempt, names = Attempt(**choices[0][0]), choices[0][1]
         with self._archive.explaining_damage():
             self.resumed = self._archive.manifest(names[0]) if names else None
         if self.resumed:
             check_settings(job.settings, self.resumed.settings, job.config.run_dir)
-        self.origin, self.history, descent = None, History(), Descent()
+        self.origin, self.history, descent = None, History(), Ancestry()
         self._anew = job.warm_start.anew if job.warm_start and not self.resumed else []
         if self.resumed:
             self.origin = Origin(self._archive, self.resumed, list(job.config.tables), host.mirror)
@@ -64,7 +66,7 @@ class Checkpointer:
             self.history, descent = warm.history, warm.descent(job.config)
         self.first_step = descent.first_step
         lineage = Lineage(attempt, job.settings, job.data, job.config, descent)
-        self._saver = Saver(self._archive, lineage, self.resumed, channel, host.mirror, self._committed)
+        self._saver = Saver(self._archive, lineage, self.resumed, process_group, host.mirror, self._committed)
         self._saved_at = 0.0
         self.world_sizes: list[int] = []
         if self._first:

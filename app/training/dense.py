@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from app.checkpoint.dense_file import join_dense, split_dense
-from app.collectives import Channel
-from app.config import Config
-from app.errors import InputError
-from app.hashing import derive_seed
-from app.training.lone_sample import batch_norms, taking_one_sample
+from ..checkpoint.dense_file import join_dense, split_dense
+from ..config import Config
+from ..distributed.process_group import ProcessGroup
+from ..errors import InputError
+from ..kernels.hashing import derive_seed
+from .lone_sample import batch_norms, taking_one_sample
 
 _OPTIMIZERS: dict[str, Any] = {
     "adam": torch.optim.Adam,
@@ -24,13 +24,15 @@ _OPTIMIZERS: dict[str, Any] = {
 class DenseModel:
     """`extras` is how many other numbers travel with the gradients."""
 
-    def __init__(self, model: nn.Module, config: Config, channel: Channel, device: torch.device, extras: int) -> None:
+    def __init__(
+        self, model: nn.Module, config: Config, process_group: ProcessGroup, device: torch.device, extras: int
+    ) -> None:
         self.model, self._autocast = model.to(device), config.train.autocast
         self._forward = torch.compile(model) if config.train.compile else model
         self._batch_norms = batch_norms(model)
-        self._channel, self._device, self._seed = channel, device, config.run.seed
+        self._process_group, self._device, self._seed = process_group, device, config.run.seed
         for tensor in (*model.parameters(), *model.buffers()):
-            channel.copy_from_first(tensor)
+            process_group.broadcast(tensor)
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self._names, self._parameters = list(trained), list(trained.values())
         saved = model.state_dict().keys()
@@ -81,7 +83,7 @@ class DenseModel:
         """Sums over all ranks. Returns the summed extras and the gradients' squared norm."""
         for slot, extra in zip(self._extras, extras, strict=False):
             slot.add_(extra)  # Assigning a number would copy it from the host, and wait for the device.
-        self._channel.sum(self._totals)
+        self._process_group.all_reduce(self._totals)
         return self._extras.clone(), squared_norm(self._gradients)
 
     @torch.no_grad()

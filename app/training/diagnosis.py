@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from app.config import Config
-from app.sizes import format_size
-from app.stopwatch import COMPUTE, EXCHANGE, Times, shares_of, slowest_rank
-from app.tracking.curves import Curve, corrected_curve
-from app.tracking.events import Counts, Diagnosis, hit_rate, summed
-from app.training.job import Job
+from ..config import Config
+from ..system.stopwatch import COMPUTE, EXCHANGE, Times, shares_of, slowest_rank
+from ..text.sizes import format_size
+from ..tracking.curves import Curve, corrected_curve
+from ..tracking.events import Counts, Diagnosis, hit_rate, summed
+from .job import Job
 
 _NOTABLE = 0.15
 """A run that loses less of its time than this to any one cause is limited by compute."""

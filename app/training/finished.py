@@ -5,13 +5,13 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import Manifest
-from app.config.convert import public_tree
-from app.tracking.run_files import SUMMARY
-from app.training.job import Job
-from app.training.stopping import Stopping
-from app.uris import without_credentials
+from ..checkpoint.folder import Folder
+from ..checkpoint.manifest import Manifest
+from ..config.convert import public_tree
+from ..text.uris import without_credentials
+from ..tracking.run_files import SUMMARY
+from .job import Job
+from .stopping import Stopping
 
 _MOST_NAMED = 8
 # These have been held against the checkpoint already, so they can differ only in their place or spelling.

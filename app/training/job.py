@@ -6,24 +6,24 @@ import uuid
 from dataclasses import dataclass, replace
 from typing import Any
 
-from app.checkpoint.archive import Archive
-from app.checkpoint.data_files import DataFile, find_training_files
-from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import Manifest
-from app.checkpoint.resumable import BAD_ROWS, TABLE_VERSIONS, check_settings, fixed_settings
-from app.checkpoint.stored_order import in_stored_order
-from app.checkpoint.warm_start import WarmStart, check_same_source, find_warm_start
-from app.config import Config
-from app.config.fitted import Fitted
-from app.data.conversion import Copy
-from app.data.dataset import open_dataset
-from app.data.groups import RowGroup
-from app.data.overlap import pretrained_locations
-from app.models.build import build_model
-from app.planning.profile import Profile, take_profile
-from app.training.dense import load_model
-from app.training.lone_sample import warn_of_lone_samples
-from app.training.warm_weights import weights_to_start_anew
+from ..checkpoint.archive import Archive
+from ..checkpoint.data_files import DataFile, find_training_files
+from ..checkpoint.folder import Folder
+from ..checkpoint.manifest import Manifest
+from ..checkpoint.resumable import BAD_ROWS, TABLE_VERSIONS, check_settings, fixed_settings
+from ..checkpoint.stored_order import in_stored_order
+from ..checkpoint.warm_start import WarmStart, check_same_source, find_warm_start
+from ..config import Config
+from ..config.fitted import Fitted
+from ..data.dataset import open_dataset
+from ..data.listing.overlap import pretrained_locations
+from ..data.reading.conversion import Copy
+from ..data.reading.groups import RowGroup
+from ..models.build import build_model
+from ..planning.profile import Profile, take_profile
+from .dense import load_model
+from .lone_sample import warn_of_lone_samples
+from .warm_weights import weights_to_start_anew
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from app.collectives import Channel, World
-from app.embedding.shard import Shard
-from app.models.build import build_model
-from app.sharding.plan import Plan
-from app.training.dense import DenseModel
-from app.training.inputs import Step
-from app.training.sparse import SparseModel
-from app.training.verdicts import Totals
+from ..distributed.process_group import ProcessGroup, World
+from ..embedding.shard import Shard
+from ..models.build import build_model
+from ..sharding.plan import ShardingPlan
+from .dense import DenseModel
+from .inputs import Step
+from .sparse import SparseModel
+from .step_results import Totals
 
 _SQUARE = Totals._fields.index("square")
 
@@ -23,30 +23,34 @@ _SQUARE = Totals._fields.index("square")
 class Learner:
     """Making one is a collective. A rank without samples has no `dense`."""
 
-    def __init__(self, plan: Plan, shard: Shard, world: World, channel: Channel, device: torch.device) -> None:
+    def __init__(
+        self, plan: ShardingPlan, shard: Shard, world: World, process_group: ProcessGroup, device: torch.device
+    ) -> None:
         self._config, self._shard, self._device = plan.config, shard, device
-        self._world, self._channel = world, channel
+        self._world, self._process_group = world, process_group
         self.dense, trainers = None, None
         if world.has_samples:
-            trainers = Channel(replace(world, size=world.trainers), "dense") if world.shard_actors else channel
+            trainers = (
+                ProcessGroup(replace(world, size=world.trainers), "dense") if world.shard_actors else process_group
+            )
             self.dense = DenseModel(build_model(plan.config), plan.config, trainers, device, len(Totals._fields))
-        self._sparse = SparseModel(plan, channel, trainers, device)
+        self._sparse = SparseModel(plan, process_group, trainers, device)
 
     def train(self, step: Step, run: range, flags: Callable[[], tuple[bool, bool, bool]]) -> Tensor:
         """One of the steps in `run`. Returns its Totals, which carry the `flags`. Nothing here waits for the device."""
         assert step.prefetched is not None
         stage, train, embedding = self._world.stopwatch.stage, self._config.train, self._config.embedding
-        progress = run.index(step.share.step) + 1, len(run)
+        progress = run.index(step.number) + 1, len(run)
 
         self._shard.begin(step.prefetched)
         loss = torch.zeros((), device=self._device)
-        for round_ in range(step.share.cut.rounds):  # Of one micro-batch on each worker.
+        for micro_batch in range(step.num_micro_batches):  # Of one micro-batch on each worker.
             with stage("pool"):
-                sums = [bank.requires_grad_() for bank in self._sparse.pool(step, round_)]
+                sums = [bank.requires_grad_() for bank in self._sparse.pool(step, micro_batch)]
             with stage("dense"):
-                loss += self._forward_and_backward(step, round_, sums)
+                loss += self._forward_and_backward(step, micro_batch, sums)
             with stage("accumulate"):
-                self._sparse.accumulate(step, round_, sums)
+                self._sparse.accumulate(step, micro_batch, sums)
 
         with stage("update"):
             totals = self._reduce(Totals(loss, self._sparse.reduce(step), *flags()))
@@ -59,37 +63,37 @@ class Learner:
     @torch.no_grad()
     def score(self, step: Step) -> np.ndarray:
         """The logits of this rank's samples. It changes nothing."""
-        logits = np.empty_like(step.share.batch.labels)
-        for round_ in range(step.share.cut.rounds):
-            start, stop = step.share.cut.round_in_share(round_, self._world.rank)
-            sums = self._sparse.pool(step, round_)
+        logits = np.empty_like(step.local_batch.batch.labels)
+        for micro_batch in range(step.num_micro_batches):
+            start, stop = step.layout.range_in_local_batch(micro_batch, self._world.rank)
+            sums = self._sparse.pool(step, micro_batch)
             if start < stop:
-                logits[start:stop] = self._logits(step, round_, sums).cpu().numpy()
+                logits[start:stop] = self._logits(step, micro_batch, sums).cpu().numpy()
         return logits
 
     def set_training(self, training: bool) -> None:
         if self.dense:
             self.dense.model.train(training)
 
-    def _forward_and_backward(self, step: Step, round_: int, sums: list[Tensor]) -> Tensor | float:
+    def _forward_and_backward(self, step: Step, micro_batch: int, sums: list[Tensor]) -> Tensor | float:
         """Returns the micro-batch's part of the step's loss."""
-        cut, rank = step.share.cut, self._world.rank
-        start, stop = cut.round_in_share(round_, rank)
+        layout, rank = step.layout, self._world.rank
+        start, stop = layout.range_in_local_batch(micro_batch, rank)
         if not self.dense or start == stop:
             return 0.0
-        self.dense.begin_micro_batch(step.share.step, round_ * self._world.trainers + rank)
-        logits, labels = self._logits(step, round_, sums), step.labels[start:stop]
+        self.dense.begin_micro_batch(step.number, micro_batch * self._world.trainers + rank)
+        logits, labels = self._logits(step, micro_batch, sums), step.labels[start:stop]
         weights = None if step.weights is None else step.weights[start:stop]
         loss = binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
-        loss = loss / ((step.share.weight or 1) * labels.shape[1])
+        loss = loss / ((step.local_batch.weight or 1) * labels.shape[1])
         loss.backward()
-        self.dense.end_micro_batch((stop - start) / cut.samples)
+        self.dense.end_micro_batch((stop - start) / layout.samples)
         return loss.detach()
 
-    def _logits(self, step: Step, round_: int, sums: list[Tensor]) -> Tensor:
+    def _logits(self, step: Step, micro_batch: int, sums: list[Tensor]) -> Tensor:
         assert self.dense is not None
-        dense = step.dense[slice(*step.share.cut.round_in_share(round_, self._world.rank))]
-        return self.dense.logits(dense, self._sparse.by_feature(step, round_, sums))
+        dense = step.dense[slice(*step.layout.range_in_local_batch(micro_batch, self._world.rank))]
+        return self.dense.logits(dense, self._sparse.by_feature(step, micro_batch, sums))
 
     def _reduce(self, own: Totals) -> Tensor:
         """Sums the dense gradients, and the totals with them."""
@@ -103,4 +107,4 @@ class Learner:
             totals[_SQUARE].add_(self.dense.reduce([])[1], alpha=int(self._world.rank == 0))
         for total, part in zip(totals, own, strict=True):
             total.add_(part)
-        return self._channel.sum(totals)
+        return self._process_group.all_reduce(totals)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from app.config import Config
+from ..config import Config
 
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:

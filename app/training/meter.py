@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from app.checkpoint.manifest import History
-from app.collectives import Channel, World
-from app.config import Config
-from app.embedding.shard import COUNTERS, Shard
-from app.stopwatch import STAGES, Times
-from app.tracking.events import Counts, Event, Progress
+from ..checkpoint.manifest import History
+from ..config import Config
+from ..distributed.process_group import ProcessGroup, World
+from ..embedding.shard import COUNTERS, Shard
+from ..system.stopwatch import STAGES, Times
+from ..tracking.events import Counts, Event, Progress
 
 _WARM_UP_STEPS = 5
 _KEPT_LOSSES = 2000
@@ -36,12 +36,12 @@ class Meter:
         config: Config,
         shard: Shard,
         world: World,
-        channel: Channel,
+        process_group: ProcessGroup,
         emit: Callable[[Event], None],
         before: History,
     ) -> None:
         self._config, self._shard, self._stopwatch = config, shard, world.stopwatch
-        self._channel, self._emit, self._before = channel, emit, before
+        self._process_group, self._emit, self._before = process_group, emit, before
         self._interval = min(1.0, config.logging_seconds)
         self.step, self._samples, self._rate = before.step, before.samples, before.samples_per_second
         self._losses, self._unreported = deque(before.losses, _KEPT_LOSSES), list[float]()
@@ -52,7 +52,7 @@ class Meter:
 
     def is_due(self) -> bool:
         """Only the first rank looks at the clock. The others learn its answer from the step's all-reduce."""
-        return self._channel.rank == 0 and time.perf_counter() - self._reported.clock >= self._interval
+        return self._process_group.rank == 0 and time.perf_counter() - self._reported.clock >= self._interval
 
     def record(self, samples: int, loss: float, report: bool) -> None:
         self.step += 1
@@ -86,12 +86,15 @@ class Meter:
         return _Reading(time.perf_counter(), self._samples, stages, self._shard.counters())
 
     def _times(self, own: np.ndarray) -> Times:
-        every = np.zeros((self._channel.size, len(STAGES)))
-        every[self._channel.rank] = own
-        return [dict(zip(STAGES, row, strict=True)) for row in self._channel.sum(torch.from_numpy(every)).tolist()]
+        every = np.zeros((self._process_group.size, len(STAGES)))
+        every[self._process_group.rank] = own
+        return [
+            dict(zip(STAGES, row, strict=True))
+            for row in self._process_group.all_reduce(torch.from_numpy(every)).tolist()
+        ]
 
     def _tables(self, own: np.ndarray) -> dict[str, Counts]:
-        sums = self._channel.sum(torch.from_numpy(own)).T.tolist()
+        sums = self._process_group.all_reduce(torch.from_numpy(own)).T.tolist()
         return {
             name: dict(zip(COUNTERS, row, strict=True)) for name, row in zip(self._config.tables, sums, strict=True)
         }

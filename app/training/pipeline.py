@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
-from app.background import Background, ClosedError
-from app.stopwatch import Stopwatch
+from ..system.background import Background, ClosedError
+from ..system.stopwatch import Stopwatch
 
 READ = "read"
 

@@ -6,29 +6,31 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from app.checkpoint.restore import restore_counters, restore_rows
-from app.collectives import Channel
-from app.data.pretrained import read_pretrained
-from app.embedding.cache import Cache
-from app.embedding.shard import Shard
-from app.errors import InputError
-from app.hashing import partitions_of
-from app.sharding.plan import Plan
-from app.stopwatch import Stopwatch
-from app.storage.layout import UNTRAINED
-from app.storage.precision import narrow
-from app.tracking.events import Preloading
-from app.training.checkpointing import Checkpointer
-from app.training.job import Job
+from ..checkpoint.restore import restore_counters, restore_rows
+from ..data.pretrained import read_pretrained
+from ..distributed.process_group import ProcessGroup
+from ..embedding.cache import Cache
+from ..embedding.shard import Shard
+from ..errors import InputError
+from ..kernels.hashing import partitions_of
+from ..sharding.plan import ShardingPlan
+from ..storage.layout import UNTRAINED
+from ..storage.precision import narrow
+from ..system.stopwatch import Stopwatch
+from ..tracking.events import Preloading
+from .checkpointing import Checkpointer
+from .job import Job
 
 _DEFAULT_CHUNK_BYTES = 16 * 2**20
 _REPORT_SECONDS = 0.5
 
 
 class Preloader:
-    def __init__(self, job: Job, plan: Plan, shard: Shard, channel: Channel, checkpointer: Checkpointer) -> None:
+    def __init__(
+        self, job: Job, plan: ShardingPlan, shard: Shard, process_group: ProcessGroup, checkpointer: Checkpointer
+    ) -> None:
         self._checkpointer = checkpointer
-        self._job, self._plan, self._shard, self._channel = job, plan, shard, channel
+        self._job, self._plan, self._shard, self._process_group = job, plan, shard, process_group
         self._tables = list(job.config.tables.items())
         self._bulk_bytes = job.config.storage.bulk_init_chunk_size
 
@@ -37,7 +39,7 @@ class Preloader:
         for cache in self._shard.caches:
             cache.expire(self._checkpointer.history.step)
         if origin := self._checkpointer.origin:
-            restore_counters(origin, self._plan, self._channel.rank, self._shard)
+            restore_counters(origin, self._plan, self._process_group.rank, self._shard)
         total = sum(map(self._rows_to_write, range(len(self._tables))))
         if not total:
             return
@@ -49,11 +51,11 @@ class Preloader:
                     written += rows
                     if time.monotonic() > deadline:
                         break
-                done, working = self._channel.sum(torch.tensor([written, rows is not None])).tolist()
+                done, working = self._process_group.all_reduce(torch.tensor([written, rows is not None])).tolist()
             report(Preloading(done, total))
 
     def _owns(self, table: int, ids: np.ndarray) -> np.ndarray:
-        rank = self._channel.rank
+        rank = self._process_group.rank
         return self._plan.places[table].owners(rank)[partitions_of(ids)] == rank
 
     def _bulk_rows(self, number: int) -> int:
@@ -68,7 +70,7 @@ class Preloader:
 
     def _chunks(self) -> Iterator[int]:
         if origin := self._checkpointer.origin:
-            yield from restore_rows(origin, self._plan, self._channel.rank, self._shard)
+            yield from restore_rows(origin, self._plan, self._process_group.rank, self._shard)
         for cache in self._shard.caches:
             chunk = max(1, (self._bulk_bytes or _DEFAULT_CHUNK_BYTES) // cache.bank.layout.row_bytes)
             for number in np.unique(cache.bank.tables).tolist():

@@ -8,27 +8,27 @@ from pathlib import Path
 
 import torch
 
-from app.collectives import Channel, World
-from app.config import Config
-from app.embedding.shard import Shard
-from app.errors import EmbankError, InputError
-from app.memory import keep_freed_memory
-from app.planning.fit import check_fit
-from app.planning.forecast import Forecast
-from app.planning.machines import Machine, cache_sizes
-from app.planning.placement import make_plan
-from app.planning.report import outlook_of
-from app.sharding.plan import Topology
-from app.storage.scratch import scratch_folder
-from app.tracking.events import Planned, Summary
-from app.training.checkpointing import Host
-from app.training.diagnosis import diagnose
-from app.training.job import Job
-from app.training.trainer import Trainer
+from ..config import Config
+from ..distributed.process_group import ProcessGroup, World
+from ..embedding.shard import Shard
+from ..errors import EmbankError, InputError
+from ..planning.fit import check_fit
+from ..planning.forecast import Forecast
+from ..planning.machines import Machine, cache_sizes
+from ..planning.placement import make_plan
+from ..planning.report import outlook_of
+from ..sharding.plan import Topology
+from ..storage.scratch import scratch_folder
+from ..system.memory import keep_freed_memory
+from ..tracking.events import Planned, Summary
+from .checkpointing import TrainerHooks
+from .diagnosis import diagnose
+from .job import Job
+from .trainer import Trainer
 
 
 @contextmanager
-def open_trainer(job: Job, world: World, device: torch.device, host: Host) -> Iterator[Trainer]:
+def open_trainer(job: Job, world: World, device: torch.device, host: TrainerHooks) -> Iterator[Trainer]:
     config, rank = job.config, world.rank
     with closing(world), _explaining_out_of_memory(config), ExitStack() as stack:
         with world.stopwatch.stage("start"):
@@ -59,13 +59,13 @@ def _explaining_out_of_memory(config: Config) -> Iterator[None]:
 
 def _plan(job: Job, world: World, device: torch.device) -> tuple[Forecast, list[Machine]]:
     """A collective. Every rank works out the same plan, and the first checks that it fits."""
-    channel = Channel(world, "plan")
+    process_group = ProcessGroup(world, "plan")
     here = Machine.here(job.config, world.host, world.rank >= world.first_shard, device)
-    machines = [Machine(**fields) for fields in channel.gather(dataclasses.asdict(here))]
+    machines = [Machine(**fields) for fields in process_group.all_gather_object(dataclasses.asdict(here))]
     topology = Topology(tuple(machine.host for machine in machines), world.shard_actors)
     forecast = Forecast(make_plan(job.config, topology, job.profile), job.profile)
     refusal, doubts = check_fit(forecast, machines, job.saved_bytes) if world.rank == 0 else (None, [])
-    if refusal := channel.gather(refusal)[0]:
+    if refusal := process_group.all_gather_object(refusal)[0]:
         raise InputError(refusal)
     for doubt in doubts:
         logging.getLogger(__name__).warning("This run may not fit. %s", doubt)
@@ -97,7 +97,7 @@ def finish(trainer: Trainer, job: Job) -> Summary:
     )
 
 
-def run_job(job: Job, world: World, device: torch.device, host: Host) -> None:
+def run_job(job: Job, world: World, device: torch.device, host: TrainerHooks) -> None:
     """Emits a summary, unless it is asked to stop."""
     keep_freed_memory()
     with open_trainer(job, world, device, host) as trainer:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from app.config.schema import EvalConfig
-from app.errors import InputError
+from ..config.schema import EvalConfig
+from ..errors import InputError
 
 
 class Stopping:

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile, record_function
 
-from app.checkpoint.folder import Folder
-from app.collectives import World
-from app.config import Config
-from app.tracking.events import Event, Traced
+from ..checkpoint.folder import Folder
+from ..config import Config
+from ..distributed.process_group import World
+from ..tracking.events import Event, Traced
 
 _FOLDER = "traces"
 

@@ -6,22 +6,22 @@ from typing import Any
 
 import torch
 
-from app.collectives import Channel, World
-from app.data.reader import Reader
-from app.embedding.shard import Shard
-from app.metrics.report import Metrics
-from app.sharding.plan import Plan
-from app.tracking.events import Evaluated, Evaluating
-from app.training.checkpointing import Checkpointer, Host
-from app.training.feed import Feed
-from app.training.inputs import Step
-from app.training.job import Job
-from app.training.learner import Learner
-from app.training.meter import Meter
-from app.training.preload import Preloader
-from app.training.stopping import Stopping
-from app.training.tracing import Tracer
-from app.training.verdicts import DivergedError, Verdicts
+from ..data.reader import Reader
+from ..distributed.process_group import ProcessGroup, World
+from ..embedding.shard import Shard
+from ..metrics.report import Metrics
+from ..sharding.plan import ShardingPlan
+from ..tracking.events import Evaluated, Evaluating
+from .checkpointing import Checkpointer, TrainerHooks
+from .feed import Feed
+from .inputs import Step
+from .job import Job
+from .learner import Learner
+from .meter import Meter
+from .preload import Preloader
+from .step_results import DivergedError, StepResults
+from .stopping import Stopping
+from .tracing import Tracer
 
 
 class Trainer:
@@ -30,34 +30,34 @@ class Trainer:
     def __init__(
         self,
         job: Job,
-        plan: Plan,
+        plan: ShardingPlan,
         outlook: dict[str, Any],
         shard: Shard,
         world: World,
         device: torch.device,
-        host: Host,
+        host: TrainerHooks,
     ) -> None:
         self.plan, self.outlook, self.shard, self.world = plan, outlook, shard, world
         self._job, self._config, self._stage = job, job.config, world.stopwatch.stage
         self._emit = host.emit if world.rank == 0 else lambda event: None
-        self._channel, self._read_channel = Channel(world, "step"), Channel(world, "read")
+        self._process_group, self._read_group = ProcessGroup(world, "step"), ProcessGroup(world, "read")
         self._feed = Feed(plan, shard, world)
-        self._verdicts = Verdicts(shard.backend.streams.compute, int(any(world.gpus)), world.stopwatch)
+        self._step_results = StepResults(shard.backend.streams.compute, int(any(world.gpus)), world.stopwatch)
         self.checkpointer = Checkpointer(job, plan, world, host, self._emit)
         history, self._steps = self.checkpointer.history, job.steps(self.checkpointer.first_step)
-        self.meter = Meter(job.config, shard, world, self._channel, self._emit, history)
+        self.meter = Meter(job.config, shard, world, self._process_group, self._emit, history)
         self.stopping = Stopping(job.config.eval, history.evaluations, self._steps, history.step)
         self._tracer = Tracer(job.config, world, device, range(history.step + 1, self._steps.stop), self._emit)
-        self.learner = Learner(plan, shard, world, self._channel, device)
+        self.learner = Learner(plan, shard, world, self._process_group, device)
         if self.learner.dense:
             self.checkpointer.restore_dense(self.learner.dense)
 
     def train(self) -> bool:
         """Returns once the last step is in a checkpoint: True, or False if it was asked to stop sooner."""
-        preloader = Preloader(self._job, self.plan, self.shard, self._channel, self.checkpointer)
+        preloader = Preloader(self._job, self.plan, self.shard, self._process_group, self.checkpointer)
         preloader.run(self._emit, self.world.stopwatch)
         done, first = self.meter.step, self._steps.start - 1
-        shares = iter(Reader(self._config, self._job.train, self._read_channel, training=True, done=done, first=first))
+        shares = iter(Reader(self._config, self._job.train, self._read_group, training=True, done=done, first=first))
         self.meter.start(self._steps[-1])
         self.checkpointer.start_clock()
         self.learner.set_training(True)
@@ -75,14 +75,14 @@ class Trainer:
 
     def evaluate(self, last: bool = True) -> dict[str, Any]:
         """A collective, which scores `data.eval`."""
-        reader = Reader(self._config, self._job.eval, self._read_channel, training=False)
-        metrics = Metrics(self._config.data, self._channel, self.shard.folder)
+        reader = Reader(self._config, self._job.eval, self._read_group, training=False)
+        metrics = Metrics(self._config.data, self._process_group, self.shard.folder)
         self.learner.set_training(False)
         with self._stage("evaluate"), self._feed.for_scoring(reader) as steps:
             for step in steps:
-                batch = step.share.batch
+                batch = step.local_batch.batch
                 metrics.add(self.learner.score(step), batch.labels, batch.weights, batch.groups)
-                self._emit(Evaluating(step.share.step, reader.steps, last))
+                self._emit(Evaluating(step.number, reader.steps, last))
             results = metrics.compute()
         self.learner.set_training(not last)
         return results
@@ -92,8 +92,8 @@ class Trainer:
 
     def _train_step(self, step: Step) -> bool:
         """Returns whether to go on."""
-        number = step.share.step
-        self._verdicts.expect(number, step.share.cut.samples, self.learner.train(step, self._steps, self._flags))
+        number = step.number
+        self._step_results.expect(number, step.layout.samples, self.learner.train(step, self._steps, self._flags))
         going = self._settle(number, save=number == self._steps[-1] or self.checkpointer.is_planned(number))
         self._tracer.passed(number)
         return going
@@ -105,7 +105,7 @@ class Trainer:
         """Records the steps whose totals have arrived, and does what they ask. Returns whether to go on."""
         stop, evaluate = False, self.stopping.evaluates(step)
         try:
-            for samples, totals in self._verdicts.take(everything=save or evaluate):
+            for samples, totals in self._step_results.take(everything=save or evaluate):
                 stop = stop or totals.stop > 0
                 save = save or stop or totals.save > 0
                 pausing = (save or evaluate) and self.meter.step + 1 == step

@@ -12,15 +12,15 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from app.checkpoint.archive import Archive
-from app.checkpoint.folder import Folder
-from app.checkpoint.manifest import Manifest
-from app.checkpoint.resumable import labels_of
-from app.checkpoint.warm_start import WarmStart
-from app.config import Config
-from app.errors import InputError
-from app.models.build import build_model
-from app.training.dense import load_model
+from ..checkpoint.archive import Archive
+from ..checkpoint.folder import Folder
+from ..checkpoint.manifest import Manifest
+from ..checkpoint.resumable import labels_of
+from ..checkpoint.warm_start import WarmStart
+from ..config import Config
+from ..errors import InputError
+from ..models.build import build_model
+from .dense import load_model
 
 _EXTRA = "one more input"
 _TRIAL_SAMPLES = 8

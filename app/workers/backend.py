@@ -11,7 +11,7 @@ from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, Wor
 from ray.train.v2._internal.execution.failure_handling import DefaultFailurePolicy, FailureDecision
 from ray.train.v2.api.config import FailureConfig
 
-from app.errors import TransientError
+from ..errors import TransientError
 
 
 @dataclass

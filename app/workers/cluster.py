@@ -15,16 +15,16 @@ import ray
 import torch
 from ray._private.utils import get_num_cpus
 
-from app.config.schema import ClusterConfig
-from app.errors import EmbankError, InputError
-from app.planning.fit import check_fit
-from app.planning.forecast import Forecast
-from app.planning.machines import like_this_machine
-from app.planning.placement import make_plan
-from app.training.job import Job
-from app.workers.environment import job_config, joins_cluster
-from app.workers.installation import check_installation
-from app.workers.nodes import Node, usable_nodes
+from ..config.schema import ClusterConfig
+from ..errors import EmbankError, InputError
+from ..planning.fit import check_fit
+from ..planning.forecast import Forecast
+from ..planning.machines import like_this_machine
+from ..planning.placement import make_plan
+from ..training.job import Job
+from .environment import job_config, joins_cluster
+from .installation import check_installation
+from .nodes import Node, usable_nodes
 
 _OBJECT_STORE_BYTES = 256 * 2**20  # Tensors travel by collectives, so Ray's store holds next to nothing.
 _MOST_AUTO_CPUS = 16

@@ -9,24 +9,24 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-from app.checkpoint.archive import Archive
-from app.checkpoint.folder import Folder
-from app.checkpoint.lease import lease
-from app.config import Config
-from app.data.conversion import FOLDER, remove_copies
-from app.errors import EmbankError
-from app.storage.scratch import remove_abandoned
-from app.tracking import report
-from app.tracking.console import ConsoleSink
-from app.tracking.mlflow_sink import MlflowSink
-from app.tracking.provenance import code_tags, data_tags
-from app.tracking.run_files import SUMMARY, RunFiles
-from app.tracking.sinks import Sinks
-from app.training.finished import is_finished, nothing_to_train
-from app.training.job import Job, prepare_job
-from app.uris import join, last_part
-from app.workers.environment import configure_ray, interrupt_on_signals
-from app.workers.outputs import check_run_dir, tracking_uri
+from ..checkpoint.archive import Archive
+from ..checkpoint.folder import Folder
+from ..checkpoint.lease import lease
+from ..config import Config
+from ..data.reading.conversion import FOLDER, remove_copies
+from ..errors import EmbankError
+from ..storage.scratch import remove_abandoned
+from ..text.uris import join, last_part
+from ..tracking import report
+from ..tracking.console import ConsoleSink
+from ..tracking.mlflow_sink import MlflowSink
+from ..tracking.provenance import code_tags, data_tags
+from ..tracking.run_files import SUMMARY, RunFiles
+from ..tracking.sinks import Sinks
+from ..training.finished import is_finished, nothing_to_train
+from ..training.job import Job, prepare_job
+from .environment import configure_ray, interrupt_on_signals
+from .outputs import check_run_dir, tracking_uri
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def _train(config: Config) -> bool:
         log.info("Leaving out %d file(s) that arrived after this run began.", job.arrived)
     config = job.config  # In the order of its checkpoint.
     configure_ray(config.cluster)
-    from app.workers.cluster import check_local_machine
+    from .cluster import check_local_machine
 
     check_local_machine(job)
     folder, patient = Folder(config.run_dir), Folder(config.run_dir, config.cluster.timeout_seconds)
@@ -92,9 +92,9 @@ def _train(config: Config) -> bool:
 
 
 def _train_on_ray(job: Job, folder: Folder, sinks: Sinks, tag: Callable[[dict[str, str]], None]) -> None:
-    from app.workers.cluster import connect
-    from app.workers.launch import RAY_FOLDER, launch
-    from app.workers.prometheus import PrometheusSink
+    from .cluster import connect
+    from .launch import RAY_FOLDER, launch
+    from .prometheus import PrometheusSink
 
     config, name = job.config, last_part(job.config.run_dir)
     samples = sum(group.rows for group in job.train)

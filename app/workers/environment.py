@@ -6,9 +6,9 @@ import signal
 import sys
 from typing import Any
 
-from app.config.schema import ClusterConfig
-from app.errors import InputError
-from app.uris import without_credentials
+from ..config.schema import ClusterConfig
+from ..errors import InputError
+from ..text.uris import without_credentials
 
 # What Ray's own actors say about Ray at every start. It stays in their log files.
 _NOISE = "class name: 'PreemptionWatcher'|exclude_resources"

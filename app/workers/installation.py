@@ -6,8 +6,8 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from app.errors import InputError
-from app.workers.environment import job_config
+from ..errors import InputError
+from .environment import job_config
 
 _PACKAGE = Path(__file__).parents[1]
 _UPLOADS = "/working_dir_files/"

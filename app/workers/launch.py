@@ -12,21 +12,21 @@ from ray.train.v2.api.exceptions import TrainingFailedError
 from ray.train.v2.torch.torch_trainer import TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from app.config import Config
-from app.errors import EmbankError
-from app.filesystems import locate
-from app.tracking.events import Event
-from app.training.job import Job
-from app.uris import join
-from app.workers.backend import OwnProcessGroups, RetryUnlessFailed, last_line
-from app.workers.cluster import Placement
-from app.workers.environment import answer_seconds, interrupt_on_signals, worker_settings
-from app.workers.mailbox import Mailbox
-from app.workers.relay import Relay
-from app.workers.scaling import UseFreeRoom
-from app.workers.shard_actor import start_shard_actors
-from app.workers.supervisor import Assignment
-from app.workers.worker import run_worker
+from ..config import Config
+from ..errors import EmbankError
+from ..filesystems import locate
+from ..text.uris import join
+from ..tracking.events import Event
+from ..training.job import Job
+from .backend import OwnProcessGroups, RetryUnlessFailed, last_line
+from .cluster import Placement
+from .environment import answer_seconds, interrupt_on_signals, worker_settings
+from .mailbox import Mailbox
+from .relay import Relay
+from .scaling import UseFreeRoom
+from .shard_actor import start_shard_actors
+from .supervisor import Assignment
+from .worker import run_worker
 
 RAY_FOLDER = "ray"
 _SHARD_CLOSE_SECONDS = 30

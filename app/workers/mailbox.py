@@ -5,10 +5,10 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from app.errors import EmbankError, TransientError
-from app.tracking.events import Evaluating, Event, Saved, Started
-from app.uris import without_credentials
-from app.workers.stalls import Sighting
+from ..errors import EmbankError, TransientError
+from ..text.uris import without_credentials
+from ..tracking.events import Evaluating, Event, Saved, Started
+from .stalls import Heartbeat
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class News:
     events: list[Event]
     failure: EmbankError | None
     silent_seconds: float
-    sightings: list[Sighting]
+    heartbeats: list[Heartbeat]
     stopped: bool
     """The workers have saved and stopped, as they were told to."""
     lines: list[tuple[int, str]]
@@ -46,7 +46,7 @@ class Mailbox:
         self._lines: list[tuple[int, str]] = []
         self._said: set[str] = set()
         self._heard = time.monotonic()
-        self._sightings: dict[int, tuple[Sighting, float]] = {}
+        self._heartbeats: dict[int, tuple[Heartbeat, float]] = {}
         self._shard_hosts: dict[int, str] = {}
 
     def job(self) -> Any:
@@ -65,7 +65,7 @@ class Mailbox:
                 "Look for memory running out in the Ray dashboard's logs, or raise cluster.max_restarts."
             )
         self._attempt, self._fruitless = self._attempt + 1, self._fruitless + 1
-        self._sightings.clear()
+        self._heartbeats.clear()
         return self._attempt
 
     def end_attempt(self) -> None:
@@ -74,7 +74,7 @@ class Mailbox:
             self._ended = self._broken = self._attempt
             self._heard = time.monotonic()
         self._growing = self._finishing = False
-        self._sightings.clear()
+        self._heartbeats.clear()
 
     def grow(self, workers: int) -> None:
         """Has this attempt's workers save and stop, so that more can take their place."""
@@ -90,16 +90,16 @@ class Mailbox:
             self._lines.append((level, line))
 
     def post(
-        self, attempt: int, rank: int, events: list[Event], error: EmbankError | None, seen: Sighting | None = None
+        self, attempt: int, rank: int, events: list[Event], error: EmbankError | None, seen: Heartbeat | None = None
     ) -> Orders:
         """A rank that has ended is not `seen`."""
         current = attempt == self._attempt
         if current:
             self._events += events
-            self._sightings.pop(rank, None)
+            self._heartbeats.pop(rank, None)
             self._finishing |= any(isinstance(event, Evaluating) and event.last for event in events)
             if seen and attempt != self._ended:
-                self._sightings[rank] = seen, time.monotonic()
+                self._heartbeats[rank] = seen, time.monotonic()
             step = max((event.step for event in events if isinstance(event, Saved | Started)), default=0)
             if step > self._checkpoint_step:
                 self._checkpoint_step, self._fruitless = step, 1
@@ -121,5 +121,5 @@ class Mailbox:
         self._stop = self._stop or stop
         events, lines, self._events, self._lines = self._events, self._lines, [], []
         now = time.monotonic()
-        sightings = [replace(seen, age=now - at) for _, (seen, at) in sorted(self._sightings.items())]
-        return News(events, self._failure, now - self._heard, sightings, self._stopped, lines)
+        heartbeats = [replace(seen, age=now - at) for _, (seen, at) in sorted(self._heartbeats.items())]
+        return News(events, self._failure, now - self._heard, heartbeats, self._stopped, lines)

@@ -4,11 +4,11 @@ import os
 import tempfile
 from pathlib import Path
 
-from app.config import Config
-from app.errors import InputError
-from app.filesystems import nearest_existing
-from app.uris import is_uri
-from app.workers.environment import job_config
+from ..config import Config
+from ..errors import InputError
+from ..filesystems import nearest_existing
+from ..text.uris import is_uri
+from .environment import job_config
 
 
 def _disposable_folder() -> Path | None:

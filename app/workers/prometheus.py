@@ -4,8 +4,8 @@ from statistics import fmean
 
 from ray.util.metrics import Gauge
 
-from app.tracking.events import Evaluated, Event, Progress, Saved, Started, Summary
-from app.tracking.rates import Rates, Reading
+from ..tracking.events import Evaluated, Event, Progress, Saved, Started, Summary
+from ..tracking.rates import Rates, Reading
 
 _EVERY_SECONDS = 5
 _LABELS = {"table": "table", "pipeline": "stage", "stage": "stage"}

@@ -10,11 +10,11 @@ from typing import Any
 
 import ray
 
-from app.config.schema import ClusterConfig
-from app.errors import EmbankError
-from app.tracking.events import Evaluating, Event, Interrupted, Progress, Started
-from app.tracking.failures import Failures
-from app.workers.stalls import StallWatch
+from ..config.schema import ClusterConfig
+from ..errors import EmbankError
+from ..tracking.events import Evaluating, Event, Interrupted, Progress, Started
+from ..tracking.failures import Failures
+from .stalls import StallWatch
 
 _COLLECT_SECONDS = 0.5
 _QUIET_SECONDS, _ABORT_SECONDS = 10, 30
@@ -81,7 +81,7 @@ class Relay:
             self.started = True
             self._pass_on(event)
         self._training = self._training and not news.stopped
-        if not self._ended.is_set() and (stall := self._stalls.check(news.sightings)):
+        if not self._ended.is_set() and (stall := self._stalls.check(news.heartbeats)):
             log.warning("%s", stall)
         return news.silent_seconds
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 import ray
 import torch.distributed as dist
 
-from app.collectives import World, losing_peers
+from ..distributed.process_group import World, losing_peers
 
 
 @dataclass(frozen=True)

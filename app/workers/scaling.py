@@ -8,8 +8,8 @@ import ray
 from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision, ScalingDecision, ScalingPolicy
 from ray.train.v2.api.config import ScalingConfig
 
-from app.workers.backend import hide_from_console
-from app.workers.nodes import usable_nodes
+from .backend import hide_from_console
+from .nodes import usable_nodes
 
 _LOOK_SECONDS, _MAILBOX_SECONDS = 5, 10
 

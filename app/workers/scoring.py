@@ -10,14 +10,14 @@ from typing import Any
 import ray
 import torch
 
-from app.config.schema import ClusterConfig
-from app.data.groups import RowGroup
-from app.errors import EmbankError
-from app.serving.scoring import Result, Task
-from app.workers.cluster import on_ray, place, place_on_cluster
-from app.workers.installation import check_installation
-from app.workers.nodes import usable_nodes
-from app.workers.worker_log import forward_log
+from ..config.schema import ClusterConfig
+from ..data.reading.groups import RowGroup
+from ..errors import EmbankError
+from ..serving.batch.tasks import Result, Task
+from .cluster import on_ray, place, place_on_cluster
+from .installation import check_installation
+from .nodes import usable_nodes
+from .worker_log import forward_log
 
 _MOST_SHARE_ROWS, _RESTARTS, _CLOSE_SECONDS = 2**18, 3, 30
 _SHARE_HOURS = 6  # The first share waits for a run to be exported.

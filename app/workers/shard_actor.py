@@ -11,17 +11,17 @@ from typing import Any
 import ray
 import torch
 
-from app.background import in_background
-from app.checkpoint.mirror import Mirror
-from app.config.schema import ClusterConfig
-from app.errors import EmbankError
-from app.planning.placement import make_plan
-from app.sharding.plan import Topology
-from app.storage.scratch import scratch_folder
-from app.training.job import Job
-from app.workers.environment import worker_settings
-from app.workers.rendezvous import Meeting
-from app.workers.supervisor import Assignment, Supervisor, explain, prepare_process
+from ..checkpoint.mirror import Mirror
+from ..config.schema import ClusterConfig
+from ..errors import EmbankError
+from ..planning.placement import make_plan
+from ..sharding.plan import Topology
+from ..storage.scratch import scratch_folder
+from ..system.background import in_background
+from ..training.job import Job
+from .environment import worker_settings
+from .rendezvous import Meeting
+from .supervisor import Assignment, Supervisor, explain, prepare_process
 
 _UNWIND_SECONDS, _ASK_SECONDS = 20, 0.2
 _MOST_NAMED = 8

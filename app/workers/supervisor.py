@@ -15,18 +15,18 @@ from typing import Any
 import ray
 import torch
 
-from app.background import in_background
-from app.checkpoint.mirror import Mirror
-from app.collectives import World
-from app.errors import EmbankError, TransientError
-from app.stopwatch import Position, Stopwatch
-from app.tracking.events import Event
-from app.training.checkpointing import Host
-from app.training.job import Job
-from app.training.rank import run_job
-from app.workers.mailbox import Orders
-from app.workers.stalls import Sighting
-from app.workers.worker_log import forward_log
+from ..checkpoint.mirror import Mirror
+from ..distributed.process_group import World
+from ..errors import EmbankError, TransientError
+from ..system.background import in_background
+from ..system.stopwatch import Position, Stopwatch
+from ..tracking.events import Event
+from ..training.checkpointing import TrainerHooks
+from ..training.job import Job
+from ..training.rank import run_job
+from .mailbox import Orders
+from .stalls import Heartbeat
+from .worker_log import forward_log
 
 _POST_SECONDS = 0.5
 
@@ -78,7 +78,7 @@ class Supervisor:
         self._mailbox, self._attempt, self._rank = assignment.mailbox, attempt, rank
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._stopwatch: Stopwatch | None = None
-        self.host = Host(self._events.put, mirror=mirror)
+        self.host = TrainerHooks(self._events.put, mirror=mirror)
 
         def run_rank() -> EmbankError | None:
             try:
@@ -113,5 +113,5 @@ class Supervisor:
 
     def post(self, events: list[Event], error: EmbankError | None) -> Orders:
         position = self._stopwatch.position() if self._stopwatch else Position("start", 0, waits_for_peers=True)
-        seen = None if self.outcome.done() else Sighting(self._rank, socket.gethostname(), os.getpid(), position)
+        seen = None if self.outcome.done() else Heartbeat(self._rank, socket.gethostname(), os.getpid(), position)
         return ray.get(self._mailbox.post.remote(self._attempt, self._rank, events, error, seen))

@@ -12,12 +12,12 @@ import ray
 import ray.train.torch
 from ray.train.collective import broadcast_from_rank_zero
 
-from app.errors import EmbankError, TransientError
-from app.tracking.events import Event, Saved, Summary
-from app.workers.backend import OutgrownError, RunFailedError, hide_from_console, last_line
-from app.workers.liaison import Liaison
-from app.workers.rendezvous import Meeting, listen
-from app.workers.supervisor import Assignment, Supervisor, prepare_process
+from ..errors import EmbankError, TransientError
+from ..tracking.events import Event, Saved, Summary
+from .backend import OutgrownError, RunFailedError, hide_from_console, last_line
+from .rendezvous import Meeting, listen
+from .reporter import RayTrainReporter
+from .supervisor import Assignment, Supervisor, prepare_process
 
 _GRACE_SECONDS, _UNWIND_SECONDS, _ABORT_SECONDS = 1, 10, 30
 
@@ -39,12 +39,12 @@ def _run_attempt(assignment: Assignment) -> None:
     shards = _Shards(assignment, meeting) if rank == 0 else None
     device = ray.train.torch.get_device()
     supervisor = Supervisor(assignment, meeting.attempt, rank, lambda: meeting.join(rank, listener), device)
-    liaison, finished = Liaison(rank, supervisor.host.save.set), threading.Event()
+    reporter, finished = RayTrainReporter(rank, supervisor.host.save.set), threading.Event()
 
     def on_events(events: list[Event]) -> None:
         for event in events:
             if isinstance(event, Saved):
-                liaison.saved.put(event)
+                reporter.saved.put(event)
             elif isinstance(event, Summary):
                 finished.set()
         if shards:
@@ -59,7 +59,7 @@ def _run_attempt(assignment: Assignment) -> None:
         wait([supervisor.outcome], _UNWIND_SECONDS)  # So that it removes its scratch files.
         time.sleep(_GRACE_SECONDS)  # And the others theirs, since Ray Train kills them once one has raised.
         raise RunFailedError(orders.failure)
-    liaison.close()
+    reporter.close()
     if rank == 0 and not finished.is_set():
         if not ray.get(assignment.mailbox.confirm_stop.remote()):
             raise OutgrownError("The workers saved and stopped, since there is room for more.")

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 
-from app.tracking.failures import Failures
+from ..tracking.failures import Failures
 
 
 class _Forwarder(logging.Handler):
@@ -21,7 +21,7 @@ def forward_log(send: Callable[[int, str], object]) -> None:
 
     Left to Ray, a line would show once for each process, with any credentials in it, or not at all if the run ends.
     """
-    log = logging.getLogger("app")
+    log = logging.getLogger("embank")
     log.handlers, log.propagate = [_Forwarder(send)], False
     log.setLevel(logging.INFO)
     threading.excepthook = Failures().of_thread

@@ -10,12 +10,12 @@ import pytest
 from app.checkpoint.folder import Folder
 from app.checkpoint.inspection import inspect_run
 from app.checkpoint.lease import lease
-from app.data.discovery import list_files
+from app.data.listing.discovery import list_files
 from app.errors import InputError, StorageError
 from app.filesystems import locate, open_file, writing
-from app.serving.exporting import export
-from app.serving.prediction import predict
-from app.serving.scoring import score_here
+from app.serving.batch.prediction import predict
+from app.serving.batch.tasks import score_here
+from app.serving.exports.writing import export
 from app.serving.trained import Trained
 from tests.support.azure import Container
 from tests.support.formats import FORMATS

@@ -16,8 +16,8 @@ from app.checkpoint import data_files
 from app.checkpoint.data_files import find_training_files
 from app.config import build_config
 from app.data.columns import Column
-from app.data.files import GroupReader
-from app.data.fingerprints import fingerprint
+from app.data.listing.fingerprints import fingerprint
+from app.data.reading.files import GroupReader
 from app.errors import InputError
 from app.training.job import prepare_job
 from tests.support.formats import samples_in

@@ -16,7 +16,7 @@ from app.checkpoint.inspection import inspect_run
 from app.embedding.snapshot import Snapshot
 from app.errors import EmbankError, InputError, StorageError
 from app.tracking.events import Progress, Saved
-from app.training.checkpointing import Host
+from app.training.checkpointing import TrainerHooks
 from tests.support.clicks import write
 from tests.support.ranks import assert_same_bits, train
 from tests.support.servers import embank
@@ -88,7 +88,7 @@ def test_training_goes_on_during_a_slow_save_which_still_holds_its_own_step(
             if isinstance(event, Progress):
                 {4: host.save, 19: gone_on}.get(event.step, threading.Event()).set()
 
-        host = Host(watch)
+        host = TrainerHooks(watch)
         return host
 
     _, *events = resume(*settings, host_of=saving_at_five).events
@@ -212,7 +212,7 @@ def test_no_checkpoint_is_committed_that_builds_on_files_which_left_with_the_fol
             if isinstance(event, Saved) and event.step == 5:
                 run_dir.rename(tmp_path / "moved") if moved else shutil.rmtree(run_dir)
 
-        return Host(watch)
+        return TrainerHooks(watch)
 
     with pytest.raises(StorageError, match=rf"{run_dir}/ has lost files/.*deleted or moved during training"):
         resume("checkpoint.every_steps=5", host_of=taking_the_folder_away)

@@ -116,7 +116,7 @@ def test_a_failing_renewal_is_reported_once_and_tried_again(tmp_path, monkeypatc
         tries.append(failure)
         raise failure
 
-    monkeypatch.setattr(logging.getLogger("app"), "propagate", True)
+    monkeypatch.setattr(logging.getLogger("embank"), "propagate", True)
     with lease(folder, expiry_seconds=0.2):
         monkeypatch.setattr(folder, "write", fail)
         wait_until(lambda: len(tries) > 3, seconds=10)

@@ -17,7 +17,7 @@ from app.checkpoint.dense_file import split_dense
 from app.checkpoint.folder import Folder
 from app.config import build_config
 from app.errors import InputError
-from app.serving.scorer import Scorer
+from app.serving.runtime.scorer import Scorer
 from app.serving.trained import Trained
 from app.training.job import prepare_job
 from tests.support.clicks import click_config, write_clicks

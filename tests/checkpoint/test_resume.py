@@ -12,7 +12,7 @@ from app.checkpoint.inspection import inspect_run
 from app.checkpoint.mirror import Mirror
 from app.errors import EmbankError, InputError
 from app.tracking.events import Progress, Saved
-from app.training.checkpointing import Host
+from app.training.checkpointing import TrainerHooks
 from tests.checkpoint.released import VERSION_2, plain_model_after, released_config
 from tests.support.clicks import click_config, write, write_clicks
 from tests.support.plain import PlainModel
@@ -107,7 +107,7 @@ def test_a_stop_with_steps_prefetched_resumes_at_the_first_untrained_sample(undi
             if isinstance(event, Progress) and event.step == 5:
                 host.stop.set()
 
-        host = Host(watch)
+        host = TrainerHooks(watch)
         return host
 
     layout = "cluster.workers=2", "storage.cache_size=3KiB", "mlflow.every_seconds=0"
@@ -121,7 +121,7 @@ def test_saves_come_by_steps_by_time_on_request_and_at_the_end(undisturbed):
         return [event.step for event in undisturbed(*overrides, **options).events if isinstance(event, Saved)]
 
     def requesting(world, emit):
-        (host := Host(emit)).save.set()
+        (host := TrainerHooks(emit)).save.set()
         return host
 
     assert saves() == [20]
@@ -152,9 +152,9 @@ def test_pretrained_rows_come_back_from_the_checkpoint(undisturbed, resume, tmp_
 def test_dedicated_shards_roll_back_without_reading_rows_from_the_run_s_folder(undisturbed, resume, run_dir, tmp_path):
     def with_mirror(world, emit):
         if world.has_samples:
-            return Host(emit)
+            return TrainerHooks(emit)
         (folder := tmp_path / f"shard{world.rank - world.trainers}").mkdir(exist_ok=True)
-        return Host(emit, mirror=Mirror(folder))
+        return TrainerHooks(emit, mirror=Mirror(folder))
 
     layout = "cluster={workers: [1, 2], shard_actors: 2}", "checkpoint.every_steps=4"
     resume(*layout, "train.max_steps=5", host_of=with_mirror)
@@ -215,6 +215,6 @@ def test_a_version_2_checkpoint_resumes_with_its_counters_ages_and_transform(tmp
     assert (report["verified"], [checkpoint["step"] for checkpoint in report["checkpoints"]]) == (True, [2, 3])
     assert {name: table["rows"] for name, table in report["tables"].items()} == Counter(name for name, _ in saved.rows)
     expected = plain_model_after(5)
-    resumed = train(released_config(folder / "train.parquet"), f"run.dir={folder}/run", keys=expected.sightings)
+    resumed = train(released_config(folder / "train.parquet"), f"run.dir={folder}/run", keys=expected.heartbeats)
     assert (resumed.started.step, resumed.summary.steps) == (3, 5)
     assert_plain(resumed, expected)

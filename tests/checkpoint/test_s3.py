@@ -9,15 +9,15 @@ from pyarrow import fs
 
 from app.checkpoint.folder import Folder
 from app.checkpoint.inspection import inspect_run
-from app.data.discovery import list_files
+from app.data.listing.discovery import list_files
 from app.errors import StorageError, TransientError
 from app.filesystems import open_file
-from app.serving.exporting import export
-from app.serving.prediction import predict
-from app.serving.scoring import score_here
+from app.serving.batch.prediction import predict
+from app.serving.batch.tasks import score_here
+from app.serving.exports.writing import export
 from app.serving.trained import Trained
 from app.tracking.events import Progress, Saved
-from app.training.checkpointing import Host
+from app.training.checkpointing import TrainerHooks
 from tests.support.formats import FORMATS
 from tests.support.ranks import assert_same_bits
 from tests.support.s3 import Bucket
@@ -68,7 +68,7 @@ def test_training_goes_on_through_an_outage_and_the_upload_is_retried(bucket, un
                     list_files("data.train", [bucket.uri("clicks")])
                 bucket.start()
 
-        host = Host(watch)
+        host = TrainerHooks(watch)
         return host
 
     trained = undisturbed(f"run.dir={bucket.uri('second')}", "mlflow.every_seconds=0", host_of=outage)

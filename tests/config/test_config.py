@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from app.config import load_config
 from app.config.reference import render
 from app.errors import InputError
-from app.sizes import format_size, parse_size
+from app.text.sizes import format_size, parse_size
 
 ROOT = Path(__file__).parents[2]
 MINIMAL = "data: {train: clicks, label: y}\ntables:\n  t: {dim: 4, features: [a]}\n"

@@ -18,12 +18,12 @@ import psutil
 import pyarrow as pa
 
 from app.config import load_config
-from app.data.decode import Decoder
-from app.data.files import GroupReader
+from app.data.decoding.decoder import Decoder
 from app.data.frames import records_in
+from app.data.reading.files import GroupReader
 from app.errors import InputError
 from app.proposal.writing import propose_config
-from app.serving.requests import CSV, JSON, Requests
+from app.serving.runtime.requests import CSV, JSON, Requests
 from tests.support.formats import dataset_of
 
 MEMORY_BYTES, CASE_SECONDS = 2 * 2**30, 120  # The first case of a kind may compile kernels.

@@ -5,9 +5,9 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.data.arrays import BadValueError
-from app.data.bags import to_bags
-from app.hashing import xxh64
+from app.data.decoding.arrays import BadValueError
+from app.data.decoding.bags import to_bags
+from app.kernels.hashing import xxh64
 from tests.support.plain import id_of, signed
 
 

@@ -17,18 +17,18 @@ from app.checkpoint.data_files import DataFile, find_training_files
 from app.config import build_config
 from app.config.yaml_text import parse_yaml
 from app.data.columns import Column
-from app.data.delta_source import open_listed
-from app.data.discovery import list_files
-from app.data.fingerprints import fingerprint
-from app.data.ids import to_ids
+from app.data.decoding.ids import to_ids
+from app.data.listing.discovery import list_files
+from app.data.listing.fingerprints import fingerprint
 from app.data.pretrained import fingerprints_of
+from app.data.reading.delta_source import open_listed
 from app.errors import InputError
 from app.planning.report import plan_run
 from app.proposal.writing import propose_config
-from app.serving.evaluation import evaluate
-from app.serving.exporting import export
-from app.serving.prediction import predict
-from app.serving.scoring import score_here
+from app.serving.batch.evaluation import evaluate
+from app.serving.batch.prediction import predict
+from app.serving.batch.tasks import score_here
+from app.serving.exports.writing import export
 from app.serving.trained import Trained
 from app.training.job import prepare_job
 from tests.support.delta import actions, change_schema, commit, delete_by_vector, requiring
@@ -309,8 +309,7 @@ def test_a_table_on_s3_is_read_with_the_uri_s_options(table, tmp_path):
 
 def test_the_library_is_not_imported_for_plain_files(tmp_path):
     (tmp_path / "a.csv").write_text("y\n1\n")
-    code = (
-        "import sys; from app.data.discovery import list_files; list_files('DATA', sys.argv[1:]); print(*sys.modules)"
-    )
+    code = "import sys; from app.data.listing.discovery import list_files\n"
+    code += "list_files('DATA', sys.argv[1:]); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code, tmp_path], cwd=ROOT, capture_output=True, text=True).stdout
-    assert {"app.data.discovery", "deltalake"} & set(modules.split()) == {"app.data.discovery"}
+    assert {"embank.data.listing.discovery", "deltalake"} & set(modules.split()) == {"embank.data.listing.discovery"}

@@ -8,8 +8,8 @@ import pytest
 
 from app.checkpoint.data_files import DataFile, find_training_files
 from app.config import build_config
-from app.data.discovery import list_files
-from app.data.fingerprints import fingerprint
+from app.data.listing.discovery import list_files
+from app.data.listing.fingerprints import fingerprint
 from app.errors import InputError
 from app.planning.report import plan_run
 from app.training.job import prepare_job
@@ -116,7 +116,7 @@ def rows_of(config):
 
 
 def test_eval_data_inside_the_training_data_is_left_out_with_a_line(logs, caplog):
-    caplog.set_level(logging.INFO, "app")
+    caplog.set_level(logging.INFO, "embank")
     (logs.parent / "link").symlink_to(logs / "test")
     for evaluation in (logs / "test", logs / "**/c.*", logs.parent / "link"):
         caplog.clear()

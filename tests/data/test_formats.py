@@ -17,8 +17,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.data.conversion import remove_copies
 from app.data.formats import streams
+from app.data.reading.conversion import remove_copies
 from app.errors import InputError
 from tests.support.clicks import click_config, write_clicks
 from tests.support.formats import FORMATS, as_csv, bags_of, dataset_of, read, save

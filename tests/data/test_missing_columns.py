@@ -6,7 +6,7 @@ import pytest
 
 from app.data.columns import Column
 from app.data.dataset import open_to_score
-from app.data.selection import BadRows
+from app.data.reading.selection import BadRows
 from app.errors import InputError
 from tests.support.formats import bags_of, dataset_of, read, samples_in, save
 
@@ -75,8 +75,8 @@ def test_a_stray_file_is_not_scored_as_rows_of_nulls(folder, kind):
 
 
 def test_a_column_that_only_the_last_few_rows_have_is_fitted_on_those(folder, monkeypatch):
-    monkeypatch.setattr("app.data.fitting.SAMPLE_ROWS", 64)
-    monkeypatch.setattr("app.data.shapes._ROWS", 64)
+    monkeypatch.setattr("app.data.fitting.transforms.SAMPLE_ROWS", 64)
+    monkeypatch.setattr("app.data.fitting.shapes._ROWS", 64)
     save(pa.table({"y": [1] * 1000, "id": range(1000)}), folder, "parquet", "1")
     save(pa.table({"y": [0, 1], "id": [1, 2], "look": [[1, 10], [3, 30]], "price": [5, 9]}), folder, "parquet", "2")
     tables = {"p": {"dim": 2, "features": ["price"], "buckets": 2}}

@@ -3,7 +3,7 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 
-from app.data.movielens import convert_movielens
+from app.data.examples.movielens import convert_movielens
 from app.errors import InputError
 
 

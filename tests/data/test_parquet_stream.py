@@ -3,7 +3,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from app.data.parquet_stream import write_stream
+from app.data.reading.parquet_stream import write_stream
 
 
 @pytest.mark.parametrize(

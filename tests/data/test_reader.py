@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.collectives import Channel
 from app.config import build_config
-from app.data.files import GroupReader
-from app.data.groups import RowGroup
-from app.data.order import Cut, windows
+from app.data.order import MicroBatchLayout, windows
 from app.data.reader import Reader
+from app.data.reading.files import GroupReader
+from app.data.reading.groups import RowGroup
+from app.distributed.process_group import ProcessGroup
 from app.errors import InputError
 from app.training.job import prepare_job
 from tests.support.clicks import write
@@ -40,7 +40,7 @@ def numbered(path, start, stop, row_group_size=None):
 
 def read_shares(job):
     def work(world):
-        return list(Reader(job.config, job.train, Channel(world, "test"), training=True))
+        return list(Reader(job.config, job.train, ProcessGroup(world, "test"), training=True))
 
     return on_threads(job.config.cluster.max_workers, work)
 
@@ -49,7 +49,7 @@ def read_steps(job):
     """Each step's sample numbers in step order, after checking that every sample arrived whole."""
     steps = []
     for shares in zip(*read_shares(job), strict=True):
-        ranks = shares[0].cut.rank_of_samples()
+        ranks = shares[0].layout.rank_of_samples()
         step = np.empty(len(ranks), int)
         for rank, share in enumerate(shares):
             step[ranks == rank] = numbers = share.batch.dense[:, 0].astype(int)
@@ -108,8 +108,8 @@ def test_a_window_is_bounded_however_large_the_row_groups():
 
 
 def test_micro_batches_are_dealt_in_turn_and_fewer_ranks_take_more():
-    assert Cut.of(11, 6, 3).sizes.tolist() == [[2, 2, 2], [2, 2, 1]]
-    assert Cut.of(11, 3, 2).sizes.tolist() == [[4, 4], [3, 0]]
+    assert MicroBatchLayout.of(11, 6, 3).sizes.tolist() == [[2, 2, 2], [2, 2, 1]]
+    assert MicroBatchLayout.of(11, 3, 2).sizes.tolist() == [[4, 4], [3, 0]]
 
 
 def test_files_that_differ_in_nullability_width_and_column_order_read_as_one(tmp_path):

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from app.serving.exporting import apply, export
-from app.serving.prediction import predict
-from app.serving.scoring import score_here
+from app.serving.batch.prediction import predict
+from app.serving.batch.tasks import score_here
+from app.serving.exports.writing import apply, export
 from app.serving.trained import Trained
 from tests.support.ranks import train
 

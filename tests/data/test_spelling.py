@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.data.spelling import respell_ids
+from app.data.decoding.spelling import respell_ids
 from app.errors import InputError
 from tests.support.formats import bags_of, read, save
 from tests.support.plain import id_of

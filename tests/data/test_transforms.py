@@ -9,7 +9,7 @@ from sklearn.preprocessing import StandardScaler
 
 from app.checkpoint.archive import Archive
 from app.checkpoint.folder import Folder
-from app.data import fitting
+from app.data.fitting import transforms as fitting
 from app.errors import InputError
 from tests.support.clicks import click_config, write_clicks
 from tests.support.formats import bags_of, dataset_of, read, samples_in, save

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.data.arrays import BadValueError
-from app.data.bags import to_bags
 from app.data.columns import Column, find_routes, follow
-from app.data.numbers import to_labels, to_vectors
-from app.data.text_lists import split_lists
+from app.data.decoding.arrays import BadValueError
+from app.data.decoding.bags import to_bags
+from app.data.decoding.numbers import to_labels, to_vectors
+from app.data.decoding.text_lists import split_lists
 from tests.support.plain import id_of
 
 WORDS = st.text(max_size=12) | st.integers(-(2**64), 2**65).map(str)

@@ -75,7 +75,7 @@ def test_cpu_kernels_give_the_same_bits_on_any_number_of_threads(monkeypatch):
     backend, rng, results = make_backend("fast"), np.random.default_rng(0), []
     bags = bags_of(backend, [rng.zipf(1.3, n % 9) % 500 for n in range(400)])
     upstream = backend.tensor(rng.standard_normal((400, 37), np.float32))
-    monkeypatch.setattr("app.parallel._NUMBERS_PER_THREAD", 1)
+    monkeypatch.setattr("app.kernels.parallel._NUMBERS_PER_THREAD", 1)
     for threads in (1, 5):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         gradients, weights, state = torch.zeros(500, 37), torch.ones(500, 37), torch.ones(500, 1)

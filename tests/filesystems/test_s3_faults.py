@@ -15,11 +15,11 @@ import torch
 from pyarrow import fs
 
 from app.checkpoint.folder import Folder
-from app.data.discovery import list_files
-from app.data.fingerprints import fingerprint
+from app.data.listing.discovery import list_files
+from app.data.listing.fingerprints import fingerprint
 from app.errors import InputError, StorageError, TransientError
 from app.filesystems import locate, open_file, writing
-from app.serving.torchrec_tables import import_tables
+from app.serving.torchrec.tables import import_tables
 from tests.support.clicks import click_config, write_clicks
 from tests.support.proxy import Proxy
 from tests.support.ranks import train

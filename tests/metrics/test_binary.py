@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import log_loss, roc_auc_score
 
-from app.collectives import Channel
+from app.distributed.process_group import ProcessGroup
 from app.metrics.binary import BinaryMetrics
 from tests.support.ranks import on_threads
 
@@ -14,7 +14,7 @@ def measure(batches_by_rank, **options):
         metrics = BinaryMetrics(**options)
         for logits, labels in batches_by_rank[world.rank]:
             metrics.add(np.array(logits, np.float32), np.array(labels, np.float32))
-        return metrics.compute(Channel(world, "test"))
+        return metrics.compute(ProcessGroup(world, "test"))
 
     return on_threads(len(batches_by_rank), work)[0]
 

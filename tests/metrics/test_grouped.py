@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
-from app.collectives import Channel
+from app.distributed.process_group import ProcessGroup
 from app.metrics.grouped import GroupedAuc
 from tests.support.ranks import on_threads
 
@@ -28,7 +28,7 @@ def test_it_agrees_with_scikit_learn_however_little_fits_in_memory(samples, work
             totals.append(weights.sum())
 
     def work(world):
-        metric = GroupedAuc(Channel(world, "test"), Path(folder), most_sorted)
+        metric = GroupedAuc(ProcessGroup(world, "test"), Path(folder), most_sorted)
         metric.add(*(column[world.rank :: workers] for column in columns))
         return metric.compute()
 

@@ -3,7 +3,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from app.config import build_config
-from app.hashing import partitions_of
+from app.kernels.hashing import partitions_of
 from app.planning.placement import make_plan
 from app.sharding.plan import Topology
 from app.training.job import prepare_job

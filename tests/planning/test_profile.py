@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from app.data.decode import Decoder
+from app.data.decoding.decoder import Decoder
 from app.planning.profile import take_profile
 from tests.support.clicks import write
 from tests.support.formats import dataset_of

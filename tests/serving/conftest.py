@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from app.serving.exporting import export
-from app.serving.prediction import predict
-from app.serving.scoring import score_here
+from app.serving.batch.prediction import predict
+from app.serving.batch.tasks import score_here
+from app.serving.exports.writing import export
 from app.serving.trained import Trained
 from tests.support.clicks import click_config, write_clicks
 from tests.support.plain import PlainModel

@@ -14,7 +14,7 @@ import psutil
 import pyarrow.parquet as pq
 
 from app.errors import EmbankError
-from app.serving.scorer import Scorer
+from app.serving.runtime.scorer import Scorer
 
 MORE_BYTES, CASE_SECONDS = 2**30, 60
 

@@ -12,8 +12,8 @@ import pytest
 import xxhash
 
 from app.errors import InputError
-from app.serving.exporting import apply
-from app.serving.scorer import Scorer
+from app.serving.exports.writing import apply
+from app.serving.runtime.scorer import Scorer
 from tests.checkpoint.released import VERSION_2
 from tests.support.servers import ROOT, embank
 

@@ -5,9 +5,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from app.errors import InputError
-from app.serving import description
-from app.serving.exporting import apply
-from app.serving.scorer import Scorer
+from app.serving.exports import description
+from app.serving.exports.writing import apply
+from app.serving.runtime.scorer import Scorer
 from tests.support.clicks import write
 from tests.support.ranks import train
 

@@ -13,14 +13,14 @@ from app.checkpoint.archive import Archive
 from app.checkpoint.folder import Folder
 from app.config import build_config
 from app.errors import InputError, StorageError
-from app.serving import description
-from app.serving.description import Table, file_name, files_of
-from app.serving.evaluation import evaluate
-from app.serving.export import Exporter
-from app.serving.lookup import TableLookup
-from app.serving.scorer import Scorer
-from app.serving.scoring import score_here
-from app.serving.table_files import Rows, write_file
+from app.serving.batch.evaluation import evaluate
+from app.serving.batch.tasks import score_here
+from app.serving.exports import description
+from app.serving.exports.description import Table, file_name, files_of
+from app.serving.exports.from_checkpoint import Exporter
+from app.serving.exports.table_files import Rows, write_file
+from app.serving.runtime.lookup import TableLookup
+from app.serving.runtime.scorer import Scorer
 from app.serving.trained import Trained
 from app.tracking.mlflow_model import LoggedRun
 from app.tracking.mlflow_sink import MlflowSink

@@ -11,7 +11,7 @@ from app.checkpoint.archive import Archive
 from app.checkpoint.folder import Folder
 from app.checkpoint.manifest import Layer
 from app.checkpoint.rowfile import encode_rows
-from app.serving.scorer import Scorer
+from app.serving.runtime.scorer import Scorer
 from app.storage.layout import PRETRAINED, RowLayout
 from app.storage.segment import checksums
 from tests.support.clicks import write

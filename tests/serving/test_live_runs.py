@@ -12,9 +12,9 @@ from app.checkpoint.folder import Folder
 from app.checkpoint.inspection import inspect_run
 from app.checkpoint.pinning import copy_files
 from app.errors import StorageError
-from app.serving.evaluation import evaluate
-from app.serving.exporting import export
-from app.serving.scoring import score_here
+from app.serving.batch.evaluation import evaluate
+from app.serving.batch.tasks import score_here
+from app.serving.exports.writing import export
 from app.serving.trained import Trained
 from tests.support.clicks import write
 from tests.support.ranks import train

@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from app.errors import InputError
-from app.serving.exporting import apply, export
-from app.serving.prediction import predict
-from app.serving.scoring import score_here
+from app.serving.batch.prediction import predict
+from app.serving.batch.tasks import score_here
+from app.serving.exports.writing import apply, export
 from app.serving.trained import Trained
 from tests.support.clicks import write
 from tests.support.ranks import train

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from app.errors import InputError
-from app.serving.evaluation import evaluate
-from app.serving.scorer import Scorer
-from app.serving.scoring import score_here
+from app.serving.batch.evaluation import evaluate
+from app.serving.batch.tasks import score_here
+from app.serving.runtime.scorer import Scorer
 from app.serving.trained import Trained
 from tests.support.clicks import click_config, write, write_clicks
 from tests.support.formats import save
@@ -43,7 +43,7 @@ def test_an_id_past_the_table_s_rows_scores_as_an_unseen_one(shop):
 
 
 def test_a_real_mlflow_server_scores_without_ray_fbgemm_or_our_package(shop, tmp_path):
-    for name in ("app", "ray", "fbgemm_gpu"):
+    for name in ("app", "embank", "ray", "fbgemm_gpu"):
         (tmp_path / f"{name}.py").write_text("raise ImportError('the service has none, or its own')")
     model, port = shutil.copytree(shop.folder / "export", tmp_path / "moved"), free_port()
     command = [BIN / "mlflow", "models", "serve", "-m", model, "--env-manager", "local", "-h", "127.0.0.1", "-p", port]

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from app.serving.exporting import apply
+from app.serving.exports.writing import apply
 from tests.checkpoint.released import VERSION_2, plain_model_after, standardised_samples
 from tests.support.plain import id_of
 

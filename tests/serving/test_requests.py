@@ -21,12 +21,12 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from app.errors import InputError
-from app.serving.exporting import export
-from app.serving.prediction import predict
-from app.serving.pyfunc import _load_pyfunc
-from app.serving.requests import Requests
-from app.serving.scorer import Scorer
-from app.serving.scoring import score_here
+from app.serving.batch.prediction import predict
+from app.serving.batch.tasks import score_here
+from app.serving.exports.writing import export
+from app.serving.runtime.pyfunc import _load_pyfunc
+from app.serving.runtime.requests import Requests
+from app.serving.runtime.scorer import Scorer
 from app.serving.trained import Trained
 from tests.support.formats import FORMATS, dataset_of, save
 from tests.support.plain import PlainModel

@@ -9,9 +9,9 @@ from app.checkpoint.folder import Folder
 from app.config import build_config
 from app.config.convert import public_tree
 from app.errors import InputError
-from app.serving.evaluation import evaluate
-from app.serving.prediction import predict
-from app.serving.scoring import score_here
+from app.serving.batch.evaluation import evaluate
+from app.serving.batch.prediction import predict
+from app.serving.batch.tasks import score_here
 from app.serving.trained import Trained
 from tests.support.clicks import click_config, write_clicks
 from tests.support.ranks import train

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
 from app.errors import InputError
-from app.serving.torchrec_tables import export_tables, import_tables
+from app.serving.torchrec.tables import export_tables, import_tables
 from app.serving.trained import Trained
 from tests.support.clicks import write
 from tests.support.ranks import train
@@ -118,7 +118,7 @@ SAVERS = {
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("kind", SAVERS)
 def test_tables_of_any_type_and_layout_are_put_together_from_pieces(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("app.serving.torchrec_tables._CHUNK_NUMBERS", 40)
+    monkeypatch.setattr("app.serving.torchrec.tables._CHUNK_NUMBERS", 40)
     tables = {
         "view": torch.randn(60, 9)[7:50, 2:8],  # TorchRec's tables are views of one buffer.
         "transposed": torch.randn(6, 31).T,
@@ -160,7 +160,7 @@ def test_unusual_state_dicts_are_read_rightly(tmp_path, kind):
 
 WITH_LITTLE_MEMORY = """
 import pathlib, resource, psutil
-from app.serving import torchrec_tables
+from app.serving.torchrec import tables as torchrec_tables
 torchrec_tables._CHUNK_NUMBERS, here = 2**17, pathlib.Path()
 sources = ["a.pt", "a.safetensors", "folder"]
 for source in sources:  # Libraries, threads and allocators take their share first.

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from app.serving.exporting import apply
+from app.serving.exports.writing import apply
 from tests.checkpoint.released import VERSION_2, plain_model_after
 from tests.serving.test_released import VERSION_1, scores_of
 from tests.support.clicks import write
@@ -37,7 +37,7 @@ SERVICE = """
 import importlib.util, json, sys
 
 # As if only the export's requirements were installed.
-sys.modules.update(dict.fromkeys(["app", "ray", "fbgemm_gpu", "typer", "rich", "deltalake", "mlflow"]))
+sys.modules.update(dict.fromkeys(["app", "embank", "ray", "fbgemm_gpu", "typer", "rich", "deltalake", "mlflow"]))
 import pyarrow as pa, pyarrow.parquet as pq
 import my_model, beside
 

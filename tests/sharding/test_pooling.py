@@ -5,9 +5,9 @@ import pyarrow as pa
 import pytest
 import torch
 
-from app.collectives import Channel
-from app.hashing import partitions_of
-from app.sharding.plan import Place
+from app.distributed.process_group import ProcessGroup
+from app.kernels.hashing import partitions_of
+from app.sharding.plan import TablePlacement
 from tests.support.clicks import write
 from tests.support.ranks import train
 
@@ -38,7 +38,7 @@ def pooled(folder, tables, rows, *overrides, hosts=None, **columns):
 
 @pytest.mark.parametrize("sharding", ["row_wise", "table_row_wise"])
 def test_a_mean_is_taken_after_the_shards_are_added_up(tmp_path, sharding):
-    owners = Place(sharding, (0, 1)).owners(0)[partitions_of(np.arange(20))]
+    owners = TablePlacement(sharding, (0, 1)).owners(0)[partitions_of(np.arange(20))]
     (a, b, *_), (c, *_) = (np.flatnonzero(owners == shard).tolist() for shard in (0, 1))
     table = {"features": ["ids"], "pooling": "mean", "sharding": sharding}
     result = pooled(tmp_path, {"t": table}, {a: 2, b: 4, c: 9}, "cluster.workers=2", ids=[[a, b, c], [c]])
@@ -69,19 +69,19 @@ def test_an_id_missing_from_a_frozen_table_adds_zeros_and_counts_in_the_length(t
 
 
 def test_row_wise_shards_own_even_shares_of_strided_ids():
-    owners = Place("row_wise", (0, 1, 2)).owners(0)[partitions_of(np.arange(30_000) * 3072)]
+    owners = TablePlacement("row_wise", (0, 1, 2)).owners(0)[partitions_of(np.arange(30_000) * 3072)]
     assert np.bincount(owners) == pytest.approx([10_000] * 3, rel=0.03)
 
 
 def test_one_vector_a_bag_leaves_the_host_of_a_table_row_wise_table(tmp_path, monkeypatch):
-    crossing, real = [], Channel.swap
+    crossing, real = [], ProcessGroup.swap
 
-    def counting(channel, outgoing, *others):
+    def counting(process_group, outgoing, *others):
         if outgoing[0].dtype == torch.float32:
-            crossing.extend(part.numel() for to, part in enumerate(outgoing) if to // 3 != channel.rank // 3)
-        return real(channel, outgoing, *others)
+            crossing.extend(part.numel() for to, part in enumerate(outgoing) if to // 3 != process_group.rank // 3)
+        return real(process_group, outgoing, *others)
 
-    monkeypatch.setattr(Channel, "swap", counting)
+    monkeypatch.setattr(ProcessGroup, "swap", counting)
     for sharding, vectors in (("table_row_wise", 30), ("row_wise", 180), ("replicated", 0)):
         crossing.clear()
         table = {"features": ["ids"], "sharding": sharding}

@@ -12,13 +12,13 @@ import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.background import in_background
 from app.errors import StorageError
 from app.storage import aio
 from app.storage.disk import Disk, ThreadedReads
 from app.storage.layout import RowLayout
 from app.storage.scratch import remove_abandoned, scratch_folder
 from app.storage.store import Store
+from app.system.background import in_background
 
 MODES = {"aio": {}, "direct threads": {"aio": False}, "buffered threads": {"direct": False}}
 

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import feather, orc
 
-from app.collectives import Channel, World
 from app.config import build_config
 from app.data.batch import Batch
 from app.data.dataset import open_dataset
-from app.data.discovery import list_files
+from app.data.listing.discovery import list_files
 from app.data.reader import Reader
+from app.distributed.process_group import ProcessGroup, World
 
 
 def as_csv(table, spell_list=repr, **options):
@@ -78,7 +78,9 @@ def dataset_of(path, data=None, tables=None, overrides=()):
 
 def samples_in(dataset, training=True):
     groups = dataset.train if training else dataset.eval
-    return Batch.concat([x.batch for x in Reader(dataset.config, groups, Channel(World(), "test"), training=training)])
+    return Batch.concat(
+        [x.batch for x in Reader(dataset.config, groups, ProcessGroup(World(), "test"), training=training)]
+    )
 
 
 def read(path, data=None, tables=None, overrides=()):

@@ -8,11 +8,11 @@ import torch
 
 from app.embedding.reference import TorchBackend
 from app.planning.fit import Machine
-from app.streams import StagedStream, Streams
+from app.system.streams import StagedStream, Streams
 
 
 @dataclass
-class LateMark:
+class LateEvent:
     stream: "LateStream"
     position: int
 
@@ -40,16 +40,16 @@ class LateStream(StagedStream):
         with self.lock:
             self.queue.append(work)
             if self._random.random() < self._eagerness:
-                LateMark(self, self.done + self._random.randint(1, len(self.queue))).synchronize()
+                LateEvent(self, self.done + self._random.randint(1, len(self.queue))).synchronize()
 
-    def mark(self):
+    def record_event(self):
         with self.lock:
-            return LateMark(self, self.done + len(self.queue))
+            return LateEvent(self, self.done + len(self.queue))
 
-    def wait(self, mark):
+    def wait_event(self, mark):
         self.run(mark.synchronize)
         if self._is_compute:  # The forward pass that follows is not queued, so what precedes it must be done.
-            self.mark().synchronize()
+            self.record_event().synchronize()
 
 
 def act_as_a_gpu(monkeypatch, eagerness):

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from app.collectives import World
 from app.config import build_config
+from app.distributed.process_group import World
 from app.errors import TransientError
 from app.storage.layout import UNTRAINED
 from app.storage.precision import widen
 from app.tracking.events import Started
-from app.training.checkpointing import Host
+from app.training.checkpointing import TrainerHooks
 from app.training.job import prepare_job
 from app.training.rank import finish, open_trainer
 
@@ -76,7 +76,7 @@ def rows_of(trainer, keys):
 
 def _train_rank(job, world, keys, device, host_of=None):
     events = []
-    host = host_of(world, events.append) if host_of else Host(events.append)
+    host = host_of(world, events.append) if host_of else TrainerHooks(events.append)
     with open_trainer(job, world, device, host) as trainer:
         summary = finish(trainer, job) if trainer.train() else None
         dense = trainer.learner.dense

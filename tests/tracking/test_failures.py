@@ -68,7 +68,7 @@ def test_a_console_whose_reader_has_gone_does_not_end_the_thread_that_sends_even
         "import logging, os, sys\n"
         "from app.cli import _CurrentStderr\n"
         "from app.tracking import console, events, sinks\n"
-        "logging.getLogger('app').addHandler(_CurrentStderr())\n"
+        "logging.getLogger('embank').addHandler(_CurrentStderr())\n"
         "reader, writer = os.pipe(); os.close(reader); os.dup2(writer, 2)\n"
         "(every := sinks.Sinks()).add(console.ConsoleSink(), 'The console')\n"
         "every.send(events.Preloading(1, 1))\n"

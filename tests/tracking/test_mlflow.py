@@ -8,7 +8,7 @@ import pytest
 from mlflow import MlflowClient
 
 from app.config import build_config, load_config
-from app.stopwatch import STAGES
+from app.system.stopwatch import STAGES
 from app.tracking import mlflow_sink
 from app.tracking.events import Evaluated, Progress, Started, Summary
 from app.tracking.mlflow_run import configure_client
@@ -16,7 +16,7 @@ from app.tracking.mlflow_sink import MlflowSink
 from app.tracking.provenance import data_tags
 from app.tracking.report import Report
 from app.tracking.series import Series, params_of, safe_name
-from app.training.checkpointing import Host
+from app.training.checkpointing import TrainerHooks
 from tests.support.clicks import click_config, write_clicks
 from tests.support.proxy import Proxy
 from tests.support.ranks import train
@@ -158,7 +158,7 @@ def test_a_run_trains_to_its_end_while_the_first_request_to_mlflow_still_hangs(t
         sink = MlflowSink(config, f"http://127.0.0.1:{server.getsockname()[1]}", "abc", Report(config), patience=0)
         with server.accept()[0] as request:
             assert request.recv(3) == b"GET"
-            trained = train(tree, "mlflow.every_seconds=0", host_of=lambda world, emit: Host(sink.send))
+            trained = train(tree, "mlflow.every_seconds=0", host_of=lambda world, emit: TrainerHooks(sink.send))
             sink.send(trained.summary)
             sink.close("FINISHED")
             assert trained.summary.steps == 20
@@ -189,7 +189,7 @@ def test_what_a_server_refuses_for_good_is_lost_alone_with_one_warning(tmp_path,
         names = "train/loss", "table/t/evictions", "table/t/rows", "eval/logloss"
         assert [len(client.get_metric_history(sink.run_id, name)) for name in names] == [40, 40, 0, 20]
     assert (run.info.status, run.data.tags["plain.tag"], run.data.params["train.epochs"]) == ("FINISHED", "b", "1")
-    warnings = [record.message.partition(",")[0] for record in caplog.records if record.name.startswith("app")]
+    warnings = [record.message.partition(",")[0] for record in caplog.records if record.name.startswith("embank")]
     lost = "param 'tables.t.dim'", "tag 'secret.tag'", "metric 'table/t/rows'", "metric 'eval/logloss'"
     assert warnings == [f"MLflow refuses the {what}" for what in lost]
     assert sum("table/t/rows" in body for body in bodies) < 40  # It is not tried again for every point.

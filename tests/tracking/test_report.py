@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.config import build_config
-from app.sizes import format_size
+from app.text.sizes import format_size
 from app.tracking.events import Summary
 from app.tracking.report import Report, _Thinned
 from tests.support.clicks import click_config, write_clicks

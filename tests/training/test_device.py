@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from app.collectives import Channel
+from app.distributed.process_group import ProcessGroup
 from app.errors import EmbankError
 from app.tracking.events import Progress, Saved
 from app.tracking.series import Series
-from app.training.checkpointing import Host
+from app.training.checkpointing import TrainerHooks
 from app.training.learner import Learner
 from app.training.trainer import Trainer
 from tests.support.clicks import click_config, write, write_clicks
@@ -60,7 +60,7 @@ def test_copies_that_finish_late_and_out_of_order_change_nothing(
 
 def test_totals_that_arrive_a_step_late_still_stop_save_and_catch_a_nan(run, expected, tmp_path, monkeypatch):
     def stopping(world, emit):
-        (host := Host(emit)).stop.set()
+        (host := TrainerHooks(emit)).stop.set()
         return host
 
     act_as_a_gpu(monkeypatch, eagerness=0)
@@ -106,9 +106,11 @@ def test_the_host_tier_has_a_hit_rate_of_its_own(tmp_path):
 
 @pytest.mark.parametrize("option", ["autocast=true", "wire_dtype=bfloat16", "wire_dtype=float16"])
 def test_sixteen_bit_options_follow_the_float32_loss(run, expected, device, monkeypatch, option):
-    sent, real = set(), Channel._run
+    sent, real = set(), ProcessGroup._run
     monkeypatch.setattr(
-        Channel, "_run", lambda self, kind, *rest: sent.add(getattr(rest[0], "dtype", None)) or real(self, kind, *rest)
+        ProcessGroup,
+        "_run",
+        lambda self, kind, *rest: sent.add(getattr(rest[0], "dtype", None)) or real(self, kind, *rest),
     )
     trained = run(f"train.{option}", "cluster.workers=2", "tables.item.sharding=row_wise", device=device)
     assert 0 < np.abs(losses_of(trained) - expected.losses).max() < torch.finfo(torch.bfloat16).eps / 2
@@ -137,7 +139,7 @@ def test_a_steady_step_never_waits_for_the_gpu(run, expected, monkeypatch):
     real = Trainer._train_step
 
     def watched(trainer, step):
-        torch.cuda.set_sync_debug_mode("error" if 5 < step.share.step < 12 else "default")
+        torch.cuda.set_sync_debug_mode("error" if 5 < step.number < 12 else "default")
         return real(trainer, step)
 
     monkeypatch.setattr(Trainer, "_train_step", watched)

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 from app.config import build_config
-from app.data.decode import Decoder
-from app.stopwatch import STAGES
+from app.data.decoding.decoder import Decoder
 from app.storage.log import LogReader
+from app.system.stopwatch import STAGES
 from app.tracking.events import Planned, Traced
 from app.training.diagnosis import diagnose
 from app.training.job import prepare_job

@@ -5,8 +5,8 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 from app.checkpoint.inspection import inspect_run
-from app.serving.evaluation import evaluate
-from app.serving.scoring import score_here
+from app.serving.batch.evaluation import evaluate
+from app.serving.batch.tasks import score_here
 from app.serving.trained import Trained
 from app.tracking.events import Evaluated, Progress
 from tests.support.clicks import click_config, write_clicks

@@ -6,9 +6,9 @@ import time
 import pytest
 
 from app.data.reader import Reader
-from app.sharding.routing import Router
-from app.stopwatch import WAITS, Stopwatch
+from app.sharding.input_dist import InputDist
 from app.storage.log import LogReader
+from app.system.stopwatch import WAITS, Stopwatch
 from app.training.feed import Feed
 from app.training.learner import Learner
 from app.training.pipeline import Pipeline
@@ -45,13 +45,13 @@ class Journal:
 def test_later_steps_are_read_routed_and_fetched_from_ssd_during_this_step_s_compute(tmp_path, monkeypatch):
     journal, lookahead, workers, real_logits = Journal(), 3, 2, Learner._logits
     journal.after(monkeypatch, Reader, "_deal", "read")
-    journal.after(monkeypatch, Router, "route", "routed")
+    journal.after(monkeypatch, InputDist, "route", "routed")
     journal.after(monkeypatch, LogReader, "read", "SSD")
     journal.after(monkeypatch, Feed, "_prefetch", "prefetched")
     journal.after(monkeypatch, Trainer, "_train_step", "trained")
 
     def slow_logits(trainer, step, *arguments):
-        if step.share.step == 5:
+        if step.number == 5:
             for event, ahead in (("prefetched", lookahead), ("routed", lookahead + 1), ("read", lookahead + 3)):
                 journal.wait_for(event, (5 + ahead) * workers)
         return real_logits(trainer, step, *arguments)

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from app.collectives import Channel
+from app.distributed.process_group import ProcessGroup
 from app.errors import EmbankError, InputError
-from app.sizes import parse_size
+from app.text.sizes import parse_size
 from app.training.meter import Meter
 from tests.support.clicks import click_config, write, write_clicks
 from tests.support.plain import first_value
@@ -146,8 +146,10 @@ def test_a_loss_that_turns_nan_stops_training_and_names_the_step(tmp_path):
 
 
 def test_a_step_has_one_dense_all_reduce_however_many_micro_batches(tmp_path, monkeypatch):
-    sizes, real_sum = [], Channel.sum
-    monkeypatch.setattr(Channel, "sum", lambda self, tensor: sizes.append(tensor.numel()) or real_sum(self, tensor))
+    sizes, real_sum = [], ProcessGroup.all_reduce
+    monkeypatch.setattr(
+        ProcessGroup, "all_reduce", lambda self, tensor: sizes.append(tensor.numel()) or real_sum(self, tensor)
+    )
     trained = train(
         click_config(write_clicks(tmp_path / "t.parquet")), "train.accumulation_steps=4", "train.max_steps=6"
     )
@@ -174,8 +176,8 @@ def test_a_float16_one_is_nine_tenths_after_a_thousand_updates_that_each_would_r
 
 
 def test_a_step_s_collectives_do_not_grow_with_the_tables(tmp_path, monkeypatch):
-    calls, real = [], Channel._run
-    monkeypatch.setattr(Channel, "_run", lambda self, kind, *rest: calls.append(kind) or real(self, kind, *rest))
+    calls, real = [], ProcessGroup._run
+    monkeypatch.setattr(ProcessGroup, "_run", lambda self, kind, *rest: calls.append(kind) or real(self, kind, *rest))
     tree, kinds = (
         click_config(write_clicks(tmp_path / "t.parquet")),
         ["table_wise", "row_wise", "table_row_wise", "replicated"],

@@ -14,8 +14,8 @@ import pytest
 import yaml
 from mlflow import MlflowClient
 
-from app.serving.exporting import export
-from app.serving.scorer import Scorer
+from app.serving.exports.writing import export
+from app.serving.runtime.scorer import Scorer
 from app.serving.trained import Trained
 from app.tracking.provenance import code_tags
 from app.tracking.series import safe_name

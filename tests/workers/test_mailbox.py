@@ -1,8 +1,8 @@
 from app.errors import InputError, TransientError
-from app.stopwatch import Position
+from app.system.stopwatch import Position
 from app.tracking.events import Saved
 from app.workers.mailbox import Mailbox
-from app.workers.stalls import Sighting
+from app.workers.stalls import Heartbeat
 
 
 def test_restarts_are_counted_since_the_last_checkpoint():
@@ -43,9 +43,9 @@ def test_an_interrupt_while_the_workers_make_way_for_more_stops_them_for_good():
 
 
 def test_the_ranks_of_an_attempt_that_was_given_up_are_told_to_end_and_are_not_blamed_for_a_stall():
-    mailbox, seen = Mailbox(max_restarts=2), Sighting(0, "host", 7, Position("dense", 0, False))
+    mailbox, seen = Mailbox(max_restarts=2), Heartbeat(0, "host", 7, Position("dense", 0, False))
     attempt = mailbox.begin_attempt()
     assert not mailbox.post(attempt, 0, [], None, seen).broken
     mailbox.end_attempt()
     assert mailbox.post(attempt, 1, [], None, seen).broken
-    assert mailbox.collect(stop=False).sightings == []
+    assert mailbox.collect(stop=False).heartbeats == []

@@ -1,7 +1,7 @@
 import pytest
 
 from app.config.schema import ClusterConfig
-from app.memory import free_memory
+from app.system.memory import free_memory
 from app.workers.cluster import Node, Placement, place
 
 

@@ -24,7 +24,7 @@ def watch(monkeypatch, caplog):
     """Starts a relay. Returns it, its mailbox, and an event that is set when the controller is told to abort."""
     monkeypatch.setattr(ray, "get", lambda result: result)
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
-    for name in ("app.workers.relay", "app.tracking.failures"):
+    for name in ("embank.workers.relay", "embank.tracking.failures"):
         monkeypatch.setattr(logging.getLogger(name), "handlers", [caplog.handler])
         monkeypatch.setattr(logging.getLogger(name), "propagate", False)
 
@@ -75,10 +75,12 @@ def test_a_bug_on_the_relay_s_thread_ends_the_run(watch):
 def test_a_warning_on_the_workers_reaches_the_driver_s_log_once(watch, caplog, monkeypatch):
     relay, mailbox, _ = watch(print)
     for name in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(logging.getLogger("app"), name, getattr(logging.getLogger("app"), name))
+        monkeypatch.setattr(logging.getLogger("embank"), name, getattr(logging.getLogger("embank"), name))
     monkeypatch.setattr(threading, "excepthook", threading.excepthook)
     forward_log(mailbox.say)
     for _rank in range(2):
-        logging.getLogger("app.training.rank").warning("This run may not fit. %s", "100% of the disk.")
+        logging.getLogger("embank.training.rank").warning("This run may not fit. %s", "100% of the disk.")
     relay.close()
-    assert caplog.record_tuples == [("app.workers.relay", logging.WARNING, "This run may not fit. 100% of the disk.")]
+    assert caplog.record_tuples == [
+        ("embank.workers.relay", logging.WARNING, "This run may not fit. 100% of the disk.")
+    ]

@@ -3,18 +3,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from app.data.decode import Decoder
-from app.stopwatch import Position
-from app.training.checkpointing import Host
+from app.data.decoding.decoder import Decoder
+from app.system.stopwatch import Position
+from app.training.checkpointing import TrainerHooks
 from app.training.learner import Learner
-from app.workers.stalls import Sighting, StallWatch
+from app.workers.stalls import Heartbeat, StallWatch
 from tests.support.clicks import click_config, write_clicks
 from tests.support.ranks import train
 from tests.support.servers import wait_until
 
 
 def seen(rank, stage, seconds, waits=False, age=0):
-    return Sighting(rank, "host", 100 + rank, Position(stage, seconds, waits), age)
+    return Heartbeat(rank, "host", 100 + rank, Position(stage, seconds, waits), age)
 
 
 @pytest.mark.parametrize("stage", ["dense", "read"])
@@ -28,7 +28,7 @@ def test_the_rank_that_hangs_is_named_and_not_the_one_that_waits_for_it(tmp_path
             release.wait(120)
 
     def logits(learner, step, *arguments):
-        hang_if(stage == "dense" and learner._world.rank == 1 and step.share.step == 3)
+        hang_if(stage == "dense" and learner._world.rank == 1 and step.number == 3)
         return real_logits(learner, step, *arguments)
 
     def decode(decoder, records):
@@ -37,12 +37,12 @@ def test_the_rank_that_hangs_is_named_and_not_the_one_that_waits_for_it(tmp_path
 
     def host_of(world, emit):
         worlds[world.rank] = world
-        return Host(emit)
+        return TrainerHooks(emit)
 
     def blamed():
-        sightings = [Sighting(rank, "host", 7, worlds[rank].stopwatch.position()) for rank in (0, 1)]
-        settled = all(one.position.seconds > 1 and one.position.stage != "start" for one in sightings)
-        return settled and StallWatch(1).check(sightings)
+        heartbeats = [Heartbeat(rank, "host", 7, worlds[rank].stopwatch.position()) for rank in (0, 1)]
+        settled = all(one.position.seconds > 1 and one.position.stage != "start" for one in heartbeats)
+        return settled and StallWatch(1).check(heartbeats)
 
     monkeypatch.setattr(Learner, "_logits", logits)
     monkeypatch.setattr(Decoder, "decode", decode)
@@ -67,12 +67,12 @@ def test_a_stall_is_reported_at_the_limit_then_each_time_it_has_doubled():
 
 
 @pytest.mark.parametrize(
-    ("sightings", "blame"),
+    ("heartbeats", "blame"),
     [
         ([seen(0, "dense", 30), seen(1, "pool", 0, age=30)], "Rank 1 (pid 101 on host) does not answer"),
         ([seen(0, "pool", 30, waits=True), seen(1, "preload", 1)], "Rank 1 (pid 101 on host) is still at work"),
         ([seen(rank, "update", 30, waits=True) for rank in range(5)], "So do 2 more. No rank is at work"),
     ],
 )
-def test_other_kinds_of_stall(sightings, blame):
-    assert blame in StallWatch(10).check(sightings)
+def test_other_kinds_of_stall(heartbeats, blame):
+    assert blame in StallWatch(10).check(heartbeats)

@@ -7,8 +7,8 @@ import pytest
 import ray
 import torch
 
-from app.collectives import World
 from app.config import build_config
+from app.distributed.process_group import World
 from app.training.job import prepare_job
 from app.workers.mailbox import Mailbox
 from app.workers.shard_actor import supervise

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from app.data.arrays import BadValueError, bytes_and_offsets, flatten, nest, rows_of
-from app.data.columns import Column
-from app.data.numbers import MISSING
-from app.data.spelling import ROUNDED_ID, rounded_id_problem
-from app.data.text_lists import split_lists
+from ..columns import Column
+from ..decoding.arrays import BadValueError, bytes_and_offsets, flatten, nest, rows_of
+from ..decoding.numbers import MISSING
+from ..decoding.spelling import ROUNDED_ID, rounded_id_problem
+from ..decoding.text_lists import split_lists
 
 Reject = Callable[[int, str], None]
 """Takes a row's position among the cells, and what is wrong with it."""

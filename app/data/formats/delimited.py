@@ -13,14 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from app.config.data import DataConfig
-from app.data.columns import Column, Names, loosely
-from app.data.formats.cells import Cells
-from app.data.formats.source import Source
-from app.data.formats.streams import MAX_ROW_CHARACTERS, Lines, open_lines
-from app.data.read_errors import reading
-from app.data.records import Records
-from app.errors import InputError
+from ...config.data import DataConfig
+from ...errors import InputError
+from ..columns import Column, Names, loosely
+from ..read_errors import reading
+from ..records import Records
+from .cells import Cells
+from .source import Source
+from .streams import MAX_ROW_CHARACTERS, Lines, open_lines
 
 _DELIMITERS = ",\t;|\x01 "
 _HEAD_LINES = 50

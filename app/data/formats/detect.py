@@ -3,16 +3,16 @@
 import re
 from collections.abc import Sequence
 
-from app.config.data import DataConfig
-from app.data.formats.delimited import Delimited
-from app.data.formats.json_lines import JsonLines
-from app.data.formats.source import Source
-from app.data.formats.streams import open_bytes, open_lines
-from app.data.formats.typed import ArrowFile, ArrowStream, Orc, Parquet
-from app.data.read_errors import reading
-from app.errors import InputError
-from app.filesystems import open_file
-from app.uris import last_part
+from ...config.data import DataConfig
+from ...errors import InputError
+from ...filesystems import open_file
+from ...text.uris import last_part
+from ..read_errors import reading
+from .delimited import Delimited
+from .json_lines import JsonLines
+from .source import Source
+from .streams import open_bytes, open_lines
+from .typed import ArrowFile, ArrowStream, Orc, Parquet
 
 _HEAD_BYTES = 4096
 _TYPED = (

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from app.config.data import DataConfig
-from app.data.columns import Column
-from app.data.formats import streams
-from app.data.formats.cells import SHORT_INTEGER
-from app.data.formats.json_values import DECODER, Object, Objects, as_cells, leaf_names
-from app.data.formats.source import Source
-from app.data.read_errors import reading
-from app.data.records import Records
+from ...config.data import DataConfig
+from ..columns import Column
+from ..read_errors import reading
+from ..records import Records
+from . import streams
+from .cells import SHORT_INTEGER
+from .json_values import DECODER, Object, Objects, as_cells, leaf_names
+from .source import Source
 
 _PARTS = 8  # Of a chunk, so that Python's objects stay in the processor's cache.
 _NEW_ROWS = 1024

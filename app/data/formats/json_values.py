@@ -10,9 +10,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from app.data.columns import Column, loosely
-from app.data.formats.cells import Reject, to_lists
-from app.data.objects import has_vector_fields, numbers_by_key
+from ..columns import Column, loosely
+from ..decoding.objects import has_vector_fields, numbers_by_key
+from .cells import Reject, to_lists
 
 Object = dict[str, Any]
 Route = tuple[str, ...]

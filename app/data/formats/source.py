@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from app.config.data import DataConfig
-from app.data.columns import Column
-from app.data.records import Records, describe_fault
-from app.errors import InputError
+from ...config.data import DataConfig
+from ...errors import InputError
+from ..columns import Column
+from ..records import Records, describe_fault
 
 
 def too_many_bad_rows(fault: str, count: int, most: int) -> InputError:

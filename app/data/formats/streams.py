@@ -9,10 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from app.errors import InputError
-from app.filesystems import open_file
-from app.sizes import format_size
-from app.text_encoding import TextReader
+from ...errors import InputError
+from ...filesystems import open_file
+from ...text.encoding import TextReader
+from ...text.sizes import format_size
 
 MAX_ROW_CHARACTERS = 2**24
 CHUNK_CHARACTERS = 2**22

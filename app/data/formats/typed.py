@@ -8,15 +8,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import orc
 
-from app.data.arrays import is_list, map_elements, plain
-from app.data.columns import Column, find_routes, follow, leaves
-from app.data.formats.source import Source
-from app.data.formats.streams import open_bytes
-from app.data.objects import is_vector
-from app.data.read_errors import reading
-from app.data.records import Records
-from app.filesystems import open_file
-from app.uris import is_uri
+from ...filesystems import open_file
+from ...text.uris import is_uri
+from ..columns import Column, find_routes, follow, leaves
+from ..decoding.arrays import is_list, map_elements, plain
+from ..decoding.objects import is_vector
+from ..read_errors import reading
+from ..records import Records
+from .source import Source
+from .streams import open_bytes
 
 _ROWS = 8192
 _LOCAL_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 2**16, 2**22  # For each column. A remote read is a round trip.

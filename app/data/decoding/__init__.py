@@ -1,0 +1,1 @@
+"""From Arrow cells to ids, weights, numbers and labels."""

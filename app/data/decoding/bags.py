@@ -1,0 +1,96 @@
+"""One Arrow column as bags of ids. A `BadValueError` gives the row at fault."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from ...config.data import MAX_BAG
+from ..batch import offsets_of
+from .arrays import BadValueError, by_row, flatten, map_elements, nulls_of, plain
+from .ids import hash_into, to_ids
+from .numbers import to_floats
+
+
+@dataclass(frozen=True)
+class Bags:
+    lengths: np.ndarray  # int64 [rows]
+    values: np.ndarray  # int64 [ids]
+    weights: np.ndarray | None  # float32 [ids]
+
+
+def to_bags(
+    ids: pa.Array,
+    weights: pa.Array | None = None,
+    *,
+    rows: int | None = None,
+    hashed: bool = False,
+    last: int | None = None,
+) -> Bags:
+    """Null ids are left out, with their weights. With `rows`, ids must lie in 0..rows-1, or are hashed into it."""
+    lengths, elements = flatten(ids)
+    weight_elements = None if weights is None else _weights_like(weights, lengths, plain(ids))
+    if elements.null_count or (last and lengths.max(initial=0) > last):
+        lengths, kept = _choose(lengths, ~nulls_of(elements), last)
+        elements = elements.filter(kept)
+        weight_elements = None if weight_elements is None else weight_elements.filter(kept)
+    if lengths.max(initial=0) > MAX_BAG:
+        at = int(lengths.argmax())
+        raise BadValueError(at, f"it has {lengths[at]:,} ids, and the most is {MAX_BAG:,}. Set the table's `last`")
+    with by_row(lengths):
+        values = to_ids(elements)
+        if hashed:
+            values = hash_into(values.copy(), rows)
+        elif rows is not None:
+            _check_range(values, elements, rows)
+        return Bags(lengths, values, None if weight_elements is None else _to_weights(weight_elements))
+
+
+def bucketise(array: pa.Array, boundaries: Sequence[float], precise: bool = False) -> pa.Array:
+    """Each number's id is how many boundaries it has reached."""
+
+    def buckets(elements: pa.Array) -> pa.Array:
+        numbers = to_floats(elements, nullable=True, precise=precise)
+        return pa.array(np.searchsorted(np.array(boundaries, numbers.dtype), numbers, "right"), mask=np.isnan(numbers))
+
+    return map_elements(array, buckets)
+
+
+def _check_range(ids: np.ndarray, elements: pa.Array, rows: int) -> None:
+    if (outside := ids.view(np.uint64) >= rows).any():
+        at = int(outside.argmax())
+        raise BadValueError(
+            at,
+            f"the id {elements[at].as_py()!r:.80} is not in 0..{rows - 1}. "
+            "Raise the table's `rows`, remove that key, or set the table's `hash`",
+        )
+
+
+def _choose(lengths: np.ndarray, present: np.ndarray, last: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The bags' new lengths, and which elements stay."""
+    seen = offsets_of(present)
+    ends = seen[np.cumsum(lengths)]
+    counts = np.diff(ends, prepend=0)
+    if last is None:
+        return counts, present
+    return np.minimum(counts, last), present & (np.repeat(ends, lengths) - seen[:-1] <= last)
+
+
+def _to_weights(array: pa.Array) -> np.ndarray:
+    try:
+        return to_floats(array)
+    except BadValueError as error:
+        raise BadValueError(error.index, f"its weight {error}") from None
+
+
+def _weights_like(weights: pa.Array, id_lengths: np.ndarray, ids: pa.Array) -> pa.Array:
+    """The weights' elements, one for each element of the ids. A row whose ids are null ignores its weights."""
+    lengths, elements = flatten(weights)
+    if ids.null_count:
+        present = ~nulls_of(ids)
+        lengths, elements = lengths * present, elements.filter(np.repeat(present, lengths))
+    if (differ := lengths != id_lengths).any():
+        at = int(differ.argmax())
+        raise BadValueError(at, f"{id_lengths[at]} ids have {lengths[at]} weights. Give one weight for each id")
+    return elements

@@ -1,0 +1,134 @@
+"""Learns from a sample of the training data what its columns hold. That decides whether a row is bad.
+
+So it goes by the majority, and passes over bad values. What a config has `fitted` already stays, but for the labels.
+"""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...config import Config
+from ...config.data import MAX_VECTOR
+from ...config.fitted import Fitted
+from ...errors import InputError
+from ..columns import Column
+from ..decoding.arrays import flatten, is_list, is_text, plain
+from ..decoding.decoder import Decoder
+from ..decoding.numbers import MISSING, as_word, to_words
+from ..reading.files import PIECE_ROWS, GroupReader
+from ..reading.groups import RowGroup
+from ..records import Records
+from .sampling import despite_bad_rows, numbers_in, sample
+
+_ROWS, _GROUPS, _COMPARED_NUMBERS = 2**16, 8, 2**18
+_SHAPES = ("single", "list", "map")
+
+
+def fit_shapes(config: Config, groups: Sequence[RowGroup]) -> Fitted:
+    if not groups:
+        return config.fitted
+    return _fit_numbers(replace(config, fitted=_fit_features(config, groups)), groups)
+
+
+def _fit_features(config: Config, groups: Sequence[RowGroup]) -> Fitted:
+    """Looks only at the start of a few row groups, since ids are most of the data."""
+    decoder, fitted = Decoder(config), config.fitted
+    columns = [x for x in (*decoder.ids, *filter(None, decoder.weights)) if x.name not in fitted.shapes]
+    shapes: dict[str, str] = {}
+    integers: dict[str, bool] = {}
+    for records in _heads(groups, columns) if columns else []:
+        for column in columns:
+            for ids, weights in despite_bad_rows(records, column, decoder.ids_and_weights):
+                lengths, elements = flatten(ids)
+                if len(elements) == elements.null_count:
+                    continue
+                # A text file's cells are all kept as lists.
+                listed = lengths.max() > 1 or (records.unit == "row" and is_list(plain(records[column]).type))
+                shape = "map" if weights is not None else "list" if listed else "single"
+                shapes[column.name] = max(shape, shapes.get(column.name, shape), key=_SHAPES.index)
+                if column.role == "ids" and (found := _are_integers(elements)) is not None:
+                    integers[column.name] = found and integers.get(column.name, True)
+    return replace(fitted, shapes=fitted.shapes | shapes, integer_ids=integers | fitted.integer_ids)
+
+
+def _heads(groups: Sequence[RowGroup], columns: Sequence[Column]) -> Iterator[Records]:
+    reader = GroupReader(columns)
+    for number in np.unique(np.linspace(0, len(groups) - 1, _GROUPS).astype(int)):
+        yield from reader.head(groups[number], PIECE_ROWS)
+
+
+def _are_integers(ids: pa.Array) -> bool | None:
+    """None if they are all words for a gap."""
+    if not is_text(ids.type):
+        return True
+    distinct = pc.unique(ids.cast(pa.large_binary())).drop_null()
+    distinct = distinct.filter(pc.invert(pc.is_in(distinct, pa.array(MISSING, distinct.type))))
+    return pc.all(pc.match_substring_regex(distinct, r"^-?(0|[1-9]\d*)$")).as_py()
+
+
+def _fit_numbers(config: Config, groups: Sequence[RowGroup]) -> Fitted:
+    decoder, fitted = Decoder(config), config.fitted
+    labels = [column for column in decoder.labels if config.data.threshold_of(column.name) is None]
+    scaled = _scaled_or_cut(config, decoder)
+    lengths, words = defaultdict[str, Counter[int]](Counter), defaultdict[str, Counter[str | None]](Counter)
+    signs, numbers = Counter[str](), {column: np.empty(0) for column in scaled}
+    read = functools.partial(numbers_in, decoder, precise=True)
+    for records in sample(groups, [*labels, *decoder.dense, *scaled], _ROWS):
+        for column in decoder.dense:
+            for counts in despite_bad_rows(records, column, lambda *cell: flatten(decoder.lists(*cell))[0]):
+                lengths[column.name].update(dict(enumerate(np.bincount(counts).tolist())))
+        for column in labels:
+            if column.role == "raw":
+                words[column.name].update(*despite_bad_rows(records, column, functools.partial(_words, decoder)))
+            else:
+                for values in despite_bad_rows(records, column, read):
+                    signs[column.name] += int((values == -1).sum() - (values == 0).sum())
+        for column in (column for column in scaled if len(numbers[column]) < _COMPARED_NUMBERS):
+            numbers[column] = np.concatenate([numbers[column], *despite_bad_rows(records, column, read)])
+    return replace(
+        fitted,
+        widths=_widths(lengths) | fitted.widths,
+        signed_labels=[name for name, balance in signs.items() if balance > 0],
+        negative_labels=_negative_labels(config, words),
+        precise=fitted.precise | {x.name: _need_float64(values[:_COMPARED_NUMBERS]) for x, values in numbers.items()},
+    )
+
+
+def _scaled_or_cut(config: Config, decoder: Decoder) -> list[Column]:
+    """The columns whose small differences a transform would make large, and whose precision is not settled yet."""
+    columns = [column for column in decoder.dense if "standardise" in config.data.transforms_of(column.name)]
+    columns += [column for column in decoder.ids if column.role == "weights"]
+    return [column for column in columns if column.cell_rule > 1 and column.name not in config.fitted.precise]
+
+
+def _need_float64(numbers: np.ndarray) -> bool:
+    """Otherwise they are rounded, so that a float32 and the text that it prints as are the same number."""
+    distinct = np.unique(numbers)
+    return len(np.unique(distinct.astype(np.float32))) < len(distinct)
+
+
+def _widths(lengths: dict[str, Counter[int]]) -> dict[str, int]:
+    widths = {name: max(counts, key=lambda width: counts[width] * bool(width)) for name, counts in lengths.items()}
+    for name, width in widths.items():
+        if width > MAX_VECTOR:
+            raise InputError(f"data.dense: {name!r} has {width:,} numbers a row. The most is {MAX_VECTOR:,}.")
+    return {name: width for name, width in widths.items() if width > 1}
+
+
+def _words(decoder: Decoder, records: Records, column: Column) -> list[str | None]:
+    with records.blaming(column):
+        return to_words(decoder.lists(records, column))
+
+
+def _negative_labels(config: Config, words: dict[str, Counter[str | None]]) -> dict[str, str]:
+    negatives = {}
+    for name, counts in words.items():
+        others = (word for word, _ in counts.most_common() if word and word != as_word(config.data.positive_of(name)))
+        if negative := next(others, None):
+            negatives[name] = negative
+    return negatives

@@ -1,0 +1,68 @@
+"""A listed file's path, which carries what is known about the file to whoever reads it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+
+from ...errors import InputError
+from ...text.uris import join
+from ..columns import Column, partition, partitions
+from .delta_tables import TablePart, TableVersion
+from .fingerprints import Seal, stamp
+
+
+class ListedFile(str):
+    """A path like any other. Text that is made from it is a plain `str` again, so pass it on as it is."""
+
+    part: TablePart | None
+    """If the file belongs to a Delta table."""
+    seal: Seal | None
+    """If a run has recorded the file's content."""
+
+    def __new__(cls, path: str, part: TablePart | None = None, seal: Seal | None = None) -> "ListedFile":
+        listed = super().__new__(cls, path)
+        listed.part, listed.seal = part, seal
+        return listed
+
+
+def part_of(path: str) -> TablePart | None:
+    return path.part if isinstance(path, ListedFile) else None
+
+
+def seal_of(path: str) -> Seal | None:
+    return path.seal if isinstance(path, ListedFile) else None
+
+
+def version_of(path: str) -> TableVersion | None:
+    return part.table.version if (part := part_of(path)) else None
+
+
+def versions_of(paths: Iterable[str]) -> list[TableVersion]:
+    """Those of the Delta tables that the files belong to."""
+    return sorted({version for path in paths if (version := version_of(path))})
+
+
+def folder_value(path: str, column: Column) -> pa.Scalar | None:
+    """The column's value, if a `key=value` folder gives it. Inside a Delta table, only the log does."""
+    return partition(_outside_table(path), column)
+
+
+def folder_keys(path: str) -> list[str]:
+    """The columns that `folder_value` has a value for."""
+    return list(partitions(_outside_table(path)))
+
+
+def _outside_table(path: str) -> str:
+    return join(version.root, "file") if (version := version_of(path)) else path
+
+
+@contextmanager
+def explaining_vacuum(path: str) -> Iterator[None]:
+    """Names the table and its version if a failure is due to one of its files being gone."""
+    try:
+        yield
+    except InputError:
+        if (version := version_of(path)) and not stamp(path):
+            raise version.lost(f"{path} is gone") from None
+        raise

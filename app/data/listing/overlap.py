@@ -1,0 +1,66 @@
+"""Keeps out of a run's data what lies inside its folders and is something else."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from itertools import filterfalse
+
+from ...config import Config
+from ...config.data import DataConfig
+from ...filesystems import locate
+from ...text.uris import is_uri, join
+from .delta_tables import TableVersion
+from .discovery import identity, list_each, list_files, once_each
+from .listed import versions_of
+
+log = logging.getLogger(__name__)
+
+
+def pretrained_locations(config: Config) -> dict[str, str]:
+    """By the setting that names each."""
+    return {f"tables.{name}.init_from": table.init_from for name, table in config.tables.items() if table.init_from}
+
+
+def list_training_files(data: DataConfig, run_dir: str, pretrained: Mapping[str, str]) -> list[str]:
+    """Lists `data.train`, less the run's own folder, its `pretrained_locations` and `data.eval`."""
+    found = list_each("data.train", data.train)
+    paths = once_each(found)
+    others = {"run.dir": inside(run_dir)}
+    others |= {key: among(list_files(key, [location])) for key, location in pretrained.items()}
+    others["data.eval"] = among(list_eval_files(data, run_dir, versions_of(paths)))
+    for key, is_other in others.items():
+        if (rest := _without(found, is_other)) != found:
+            found, before, paths = rest, paths, once_each(rest)
+            if gone := list(filterfalse(among(paths), before)):
+                log.info("Leaving %d file(s) of %s out of data.train, such as %s.", len(gone), key, gone[0])
+    return paths
+
+
+def list_eval_files(data: DataConfig, run_dir: str, versions: Sequence[TableVersion]) -> list[str]:
+    """Lists `data.eval`, less the run's own folder."""
+    return once_each(_without(list_each("data.eval", data.eval, versions), inside(run_dir)))
+
+
+def among(paths: Sequence[str]) -> Callable[[str], bool]:
+    """A test of whether a file is one of these, under any name."""
+    known = set(map(identity, paths))
+    return lambda path: bool(known) and identity(path) in known
+
+
+def inside(folder: str) -> Callable[[str], bool]:
+    """A test of whether a file lies in the folder."""
+
+    real = functools.cache(os.path.realpath)
+
+    def folder_of(path: str) -> str:
+        place = f"remote:{os.path.dirname(locate(path)[1])}" if is_uri(path) else real(os.path.dirname(path))
+        return place.rstrip("/") + "/"
+
+    top = folder_of(join(folder, "file"))
+    return lambda path: folder_of(path).startswith(top)
+
+
+def _without(found: dict[str, list[str]], unwanted: Callable[[str], bool]) -> dict[str, list[str]]:
+    """A location that would be left with no files keeps them all, since they are just what was asked for."""
+    return {location: [path for path in paths if not unwanted(path)] or paths for location, paths in found.items()}

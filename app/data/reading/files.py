@@ -1,0 +1,103 @@
+"""Opens data files: checks their columns, converts those that are not Parquet, and finds their row groups."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...config.data import DataConfig
+from ...errors import InputError
+from ..columns import Column
+from ..formats.json_lines import JsonLines
+from ..formats.source import Source
+from ..formats.typed import Parquet
+from ..listing.file_threads import map_files
+from ..listing.fingerprints import Seal
+from ..listing.listed import explaining_vacuum, folder_value, part_of, seal_of, versions_of
+from ..read_errors import reading
+from .conversion import Copy, convert
+from .delta_source import open_listed
+from .group_reader import PIECE_ROWS, GroupReader
+from .groups import RowGroup
+from .missing_columns import may_be_null, not_in_header, refuse_unknown, require, warn_of_nulls
+from .parquet_layout import Layout
+
+__all__ = ["PIECE_ROWS", "Files", "GroupReader", "open_files"]
+
+
+class Files(NamedTuple):
+    groups: list[RowGroup]
+    copies: dict[str, Copy]
+    """By path."""
+    lacking: dict[str, frozenset[str]]
+    """By the name of a column that is null in some files: their paths."""
+
+
+@dataclass(frozen=True)
+class _File:
+    source: Source
+    lacks: list[Column]
+    groups: list[RowGroup]
+    copy: Copy | None = None
+
+
+def open_files(key: str, paths: Sequence[str], columns: Sequence[Column], data: DataConfig, copies: str) -> Files:
+    """The row groups that hold rows, in the files' order. Files that are not Parquet are converted into `copies`."""
+    for version in versions_of(paths):
+        logging.getLogger(__name__).info("%s: reading %s.", key, version)
+    files = map_files(lambda path: _inspect(path, columns, data), paths)
+    refuse_unknown([(file.source, file.lacks) for file in files if _has_header(file)], columns)
+    files = map_files(lambda file: _converted(file, columns, data, copies), files)
+
+    groups = [group for file in files for group in file.groups if group.rows]
+    made = {file.source.path: file.copy for file in files if file.copy}
+    if not groups and not any(copy.bad_rows for copy in made.values()):
+        raise InputError(f"{key} has no rows: {', '.join(paths[:3])}. Point it at files with data.")
+    filled = [(file.source, file.lacks) for file in files if any(group.rows for group in file.groups)]
+    refuse_unknown(filled, columns)
+    warn_of_nulls(key, filled)
+    lacking = {column.name: frozenset(x.path for x, lacks in filled if column in lacks) for column in columns}
+    return Files(groups, made, {name: paths for name, paths in lacking.items() if paths})
+
+
+def _has_header(file: _File) -> bool:
+    return isinstance(file.source, (Parquet, JsonLines)) or bool(file.source.names())
+
+
+def _inspect(path: str, columns: Sequence[Column], data: DataConfig) -> _File:
+    """Reads the file's header or footer, which for Parquet gives its row groups too."""
+    source, groups = open_listed(path, data, [column.name for column in columns]), []
+    if isinstance(source, Parquet):
+        with explaining_vacuum(path):
+            seal, layout = seal_of(path) or Seal.quick(path), Layout(path, columns)
+        sizes = [layout.footer.row_group(number).num_rows for number in range(layout.footer.num_row_groups)]
+        groups, lacks = _groups(path, sizes, seal=seal), [column for column in columns if column not in layout]
+    else:
+        with reading(path, source.kind):
+            lacks = not_in_header(source, columns)
+    lacks = [column for column in lacks if folder_value(path, column) is None]
+    for column in lacks:
+        if not (may_be_null(column) or column.optional):
+            require(source, column)
+    return _File(source, [column for column in lacks if not column.optional], groups)
+
+
+def _converted(file: _File, columns: Sequence[Column], data: DataConfig, copies: str) -> _File:
+    if isinstance(file.source, Parquet):
+        return file
+    path, asked = file.source.path, [replace(x, optional=True) if x in file.lacks else x for x in columns]
+    copy = convert(file.source, asked, data, copies)
+    absent = [x for x in columns if x.field in copy.absent_fields and not x.optional and folder_value(path, x) is None]
+    return _File(file.source, [*file.lacks, *absent], _groups(path, [part.rows for part in copy.parts], copy), copy)
+
+
+def _groups(path: str, sizes: Sequence[int], copy: Copy | None = None, seal: Seal | None = None) -> list[RowGroup]:
+    firsts = list(itertools.accumulate(sizes, initial=0))
+    groups = [RowGroup(path, i, firsts[i], rows, copy=copy, seal=seal) for i, rows in enumerate(sizes)]
+    if not (part := part_of(path)):
+        return groups
+    cuts = np.searchsorted(part.deleted, firsts)
+    return [group.without(part.deleted[cuts[i] : cuts[i + 1]] - firsts[i]) for i, group in enumerate(groups)]

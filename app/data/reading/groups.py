@@ -1,0 +1,66 @@
+"""Row groups: the stretches of a file that can be read on their own, less the rows that are left out."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...kernels.hashing import U64, draws
+from ..listing.fingerprints import Seal
+from .conversion import Copy
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """Whether a sample is held out depends on its number among all samples, not on how files divide them."""
+
+    seed: int
+    fraction: float
+    first_sample: int
+    held: bool
+    """Which side the group reads."""
+
+    def reads(self, start: int, count: int) -> np.ndarray:
+        """Of the group's samples from `start`. One is held out if its draw's top 53 bits are below the fraction."""
+        limit = math.ceil(self.fraction * 2**53) << 11
+        return (draws(U64(self.seed), self.first_sample + start, count) < limit) == self.held
+
+
+@dataclass(frozen=True)
+class RowGroup:
+    path: str
+    number: int
+    first_row: int
+    rows: int
+    """That are read."""
+    left_out: int = 0
+    dropped: Sequence[int] = ()
+    """The positions in the group of bad and deleted rows, ascending."""
+    holdout: Holdout | None = None
+    copy: Copy | None = None
+    """Where it is read from, if the file is not Parquet."""
+    seal: Seal | None = None
+    """What the file must still be, if it is read in place."""
+
+    @property
+    def stored_rows(self) -> int:
+        return self.rows + self.left_out
+
+    def without(self, positions: np.ndarray) -> "RowGroup":
+        """Drops the rows at these positions, which it reads so far. It comes before any holdout."""
+        if not len(positions):
+            return self
+        # NumPy searches an `array` in place, where it would copy a tuple for each piece that is read.
+        dropped = array("q", np.union1d(np.array(self.dropped, np.int64), positions).tobytes())
+        return replace(self, rows=self.stored_rows - len(dropped), left_out=len(dropped), dropped=dropped)
+
+    def reads(self, start: int, stop: int) -> np.ndarray:
+        """Whether each of these positions is read."""
+        before, through = np.searchsorted(self.dropped, [start, stop])
+        kept = np.ones(stop - start, bool)
+        kept[np.array(self.dropped[before:through], np.int64) - start] = False
+        if self.holdout:
+            kept[kept] = self.holdout.reads(start - before, int(kept.sum()))
+        return kept

@@ -1,0 +1,61 @@
+"""Decides what becomes of a column that some of the files lack: a feature is null there, and a label is refused."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..columns import Column, Names, find_routes, loosely
+from ..formats.json_lines import JsonLines
+from ..formats.source import Source
+from ..formats.typed import TypedSource
+
+Lacking = Sequence[tuple[Source, Sequence[Column]]]
+"""Files, each with the columns that it lacks."""
+
+
+def may_be_null(column: Column) -> bool:
+    return column.key in ("data.dense", "data.group", "--keep") or column.key.endswith((".features", ".weights"))
+
+
+def not_in_header(source: Source, columns: Sequence[Column]) -> list[Column]:
+    """The columns that a file's schema or header lacks. JSON Lines has neither, and is known once it is converted."""
+    if isinstance(source, TypedSource):
+        routes = find_routes(source.path, source.schema(), [replace(column, optional=True) for column in columns])
+        return [column for column in columns if column.field not in routes]
+    if isinstance(source, JsonLines):
+        return []
+    names = Names(source.path, source.names())
+    return [column for column in columns if names.find(column) is None]
+
+
+def require(source: Source, column: Column) -> None:
+    """Has the file's reader refuse a column that the file lacks. A Delta table takes any that its schema has."""
+    if isinstance(source, JsonLines):
+        Names(source.path, source.names()).require(column)
+    else:
+        next(source.read([column]), None)
+
+
+def refuse_unknown(files: Lacking, columns: Sequence[Column]) -> None:
+    """Refuses a column that no file has, and a file that has nothing in common with those that have a column."""
+    for column in columns:
+        if files and all(column in lacks for _, lacks in files):
+            require(files[0][0], column)
+    needed = [column for column in columns if may_be_null(column) and not column.optional]
+    empty = [all(column in lacks for column in columns if not column.optional) for _, lacks in files]
+    if needed and any(empty) and not all(empty):
+        usual = set(map(loosely, files[empty.index(False)][0].names()))
+        for (source, _), has_none in zip(files, empty, strict=True):
+            if has_none and usual.isdisjoint(map(loosely, source.names())):
+                require(source, needed[0])
+
+
+def warn_of_nulls(key: str, files: Lacking) -> None:
+    """Says once which columns are null in some of the files."""
+    paths = [source.path for source, lacks in files if any(map(may_be_null, lacks))]
+    names = dict.fromkeys(repr(column.name) for _, lacks in files for column in lacks if may_be_null(column))
+    if paths:
+        logging.getLogger(__name__).warning(
+            "%s: %s of %s files, such as %s, lack some of the columns %s. Those are read as null there.",
+            *(key, f"{len(paths):,}", f"{len(files):,}", paths[0], ", ".join(names)),
+        )

@@ -1,0 +1,181 @@
+"""The collectives that ranks use: over NCCL for tensors on GPUs, else over gloo. With one rank they cost nothing."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ..errors import TransientError
+from ..system.stopwatch import EXCHANGE, Stopwatch
+
+
+@dataclass(frozen=True)
+class World:
+    """This rank's place among the others, and where to meet them."""
+
+    rank: int = 0
+    size: int = 1
+    store: dist.Store | None = None
+    address: str = "127.0.0.1"
+    timeout_seconds: float = 1800
+    host: str = "local"
+    shard_actors: int = 0
+    """How many of the last ranks hold rows and no samples. If none, every rank has both."""
+    gpus: tuple[str | None, ...] = ()
+    """Names each rank's GPU, once they are known."""
+    process_groups: list["ProcessGroup"] = field(default_factory=list)
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+
+    def close(self) -> None:
+        """Closes this rank's connections, so that ranks which wait for it fail instead of hanging."""
+        while self.process_groups:
+            self.process_groups.pop().close()
+
+    @property
+    def trainers(self) -> int:
+        return self.size - self.shard_actors
+
+    @property
+    def first_shard(self) -> int:
+        return self.trainers if self.shard_actors else 0
+
+    @property
+    def has_samples(self) -> bool:
+        return self.rank < self.trainers
+
+
+@contextmanager
+def losing_peers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TransientError(f"Lost contact with another worker or shard: {str(error).splitlines()[0]}") from None
+
+
+class ProcessGroup:
+    """One process group. Each thread that issues collectives needs its own, so that they keep their order."""
+
+    def __init__(self, world: World, name: str) -> None:
+        self.rank, self.size, self._stopwatch = world.rank, world.size, world.stopwatch
+        # NCCL needs a GPU for each rank. Otherwise their tensors go through host memory.
+        self._takes_cuda = len(set(world.gpus[: self.size]) - {None}) == self.size
+        self._nccl: Any = None
+        if self.size == 1:
+            return
+        assert world.store is not None
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._timeout = timedelta(seconds=world.timeout_seconds)
+        # Left alone, gloo listens wherever the host's name resolves, which peers often cannot reach.
+        if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
+            options._devices = [gloo.create_device(interface=interface.split(",")[0])]
+        else:
+            options._devices = [gloo.create_device(hostname=world.address)]
+        self._store, self._timeout = dist.PrefixStore(name, world.store), options._timeout
+        with losing_peers(), self._stopwatch.stage(EXCHANGE):
+            self._group = gloo(self._store, self.rank, self.size, options)
+        world.process_groups.append(self)
+
+    def close(self) -> None:
+        self._group = None
+        if self._nccl is not None:
+            self._nccl.abort()
+
+    def _carried(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if self._takes_cuda else tensor.cpu()
+
+    def _run(self, collective: str, *arguments: Any) -> None:
+        """With NCCL, only the current stream waits. One thread issues all of those, so ranks keep one order."""
+        # This reference keeps the group open through a `close` on another thread.
+        if (group := self._group) is None:
+            raise TransientError("This rank has left its peers.")
+        try:
+            with losing_peers(), self._stopwatch.stage(EXCHANGE):
+                if arguments[0][0].is_cuda if isinstance(arguments[0], list) else arguments[0].is_cuda:
+                    group = self._nccl = self._nccl or dist.ProcessGroupNCCL(
+                        dist.PrefixStore("nccl", self._store), self.rank, self.size, self._timeout
+                    )
+                getattr(group, collective)(*arguments).wait()
+        finally:
+            del group  # Or the traceback would keep its connections open.
+
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Adds the tensor up over all ranks, in place."""
+        if self.size > 1:
+            self._run("allreduce", [carried := self._carried(tensor)])
+            tensor.copy_(carried)
+        return tensor
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """Gives every rank the first rank's values, in place."""
+        if self.size > 1:
+            staged = self._carried(tensor.detach()).contiguous()
+            self._run("broadcast", [staged])
+            tensor.detach().copy_(staged)
+
+    def all_to_all(
+        self, outgoing: Sequence[torch.Tensor], incoming_sizes: Sequence[int], wire: torch.dtype | None = None
+    ) -> list[torch.Tensor]:
+        """An all-to-all of tensors whose element counts the receivers know. They arrive flat.
+
+        Those that leave this rank travel as `wire`, if it is given.
+        """
+        own = outgoing[self.rank].reshape(-1)
+        if self.size == 1:
+            return [own]
+        parts = [own[:0] if rank == self.rank else part.reshape(-1) for rank, part in enumerate(outgoing)]
+        sizes = [0 if rank == self.rank else size for rank, size in enumerate(incoming_sizes)]
+        outbox = self._carried((parts[1 - self.rank] if self.size == 2 else torch.cat(parts)).to(wire or own.dtype))
+        inbox = outbox.new_empty(sum(sizes))
+        self._run("alltoall_base", inbox, outbox, sizes, [len(part) for part in parts])
+        received = list(inbox.to(own.device, own.dtype).split(sizes))
+        received[self.rank] = own
+        return received
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """Every rank's small JSON value, on every rank."""
+        message = [np.frombuffer(json.dumps(value).encode(), np.uint8)]
+        return [json.loads(text.tobytes()) for (text,) in self.all_to_all_arrays([message] * self.size)]
+
+    def all_to_all_arrays(self, outgoing: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
+        """An all-to-all of arrays of any size. Every list has the same dtypes. They arrive flat."""
+        own = [array.reshape(-1) for array in outgoing[self.rank]]
+        if self.size == 1:
+            return [own]
+        sizes = [torch.tensor([array.nbytes for array in arrays]) for arrays in outgoing]
+        incoming = [part.tolist() for part in self.all_to_all(sizes, [len(own)] * self.size)]
+        packed = [_pack(() if rank == self.rank else arrays) for rank, arrays in enumerate(outgoing)]
+        messages = self.all_to_all(packed, [sum(map(_padded, part)) for part in incoming])
+        return [
+            own if rank == self.rank else _unpack(message.numpy(), incoming[rank], own)
+            for rank, message in enumerate(messages)
+        ]
+
+
+def _padded(size: int) -> int:
+    """Each array starts on a multiple of 8 bytes, so that it can be viewed where it lands."""
+    return -(-size // 8) * 8
+
+
+def _pack(arrays: Sequence[np.ndarray]) -> torch.Tensor:
+    message = np.zeros(sum(_padded(array.nbytes) for array in arrays), np.uint8)
+    at = 0
+    for array in arrays:
+        message[at : at + array.nbytes].view(array.dtype)[:] = array.reshape(-1)
+        at += _padded(array.nbytes)
+    return torch.from_numpy(message)
+
+
+def _unpack(message: np.ndarray, sizes: Sequence[int], like: Sequence[np.ndarray]) -> list[np.ndarray]:
+    arrays, at = [], 0
+    for size, model in zip(sizes, like, strict=True):
+        arrays.append(message[at : at + size].view(model.dtype))
+        at += _padded(size)
+    return arrays

@@ -1,0 +1,1 @@
+"""What CPU kernels are built from: compiling, vectors, copies, hashes and threads."""

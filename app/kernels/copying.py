@@ -1,0 +1,98 @@
+"""Copies scattered rows and runs of values, at the speed of memory and without the GIL."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from .jit import kernel
+
+AHEAD = 12
+"""How many items before their use kernels ask for scattered memory."""
+_IN_ORDER = np.empty(0, np.int64)
+_BYTES = ir.IntType(8).as_pointer()
+
+
+@intrinsic
+def copy_bytes(_context: Any, target: Any, source: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        cgutils.raw_memcpy(builder, *(builder.inttoptr(at, _BYTES) for at in arguments[:2]), arguments[2], 1)
+
+    return types.void(types.intp, types.intp, types.intp), emit
+
+
+@intrinsic
+def _hint(_context: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], _BYTES), word(0), word(3), word(1)])
+
+    return types.void(types.intp), emit
+
+
+@kernel
+def address_of(array: np.ndarray) -> int:
+    return types.int64(array.ctypes.data)
+
+
+@kernel
+def expect(address: int, size: int) -> None:
+    """Asks the processor to start loading this memory."""
+    for at in range(address, address + min(size, 512), 64):
+        _hint(at)
+
+
+def bytes_of(records: np.ndarray) -> np.ndarray:
+    """Contiguous records as [records, bytes]."""
+    return records.view(np.uint8).reshape(len(records), records.itemsize)
+
+
+def copy_rows(target: np.ndarray, to: np.ndarray | None, source: np.ndarray, rows: np.ndarray | None) -> None:
+    """`target[to] = source[rows]`, as bytes, as many as the narrower has. None stands for every row in order.
+
+    Each row must be contiguous, and the row numbers are not checked.
+    """
+    size = min(array.shape[1] * array.itemsize for array in (target, source))
+    count = len(to if to is not None else rows if rows is not None else source)
+    to, rows = (_IN_ORDER if numbers is None else np.ascontiguousarray(numbers, np.int64) for numbers in (to, rows))
+    _copy_rows(target.ctypes.data, target.strides[0], to, source.ctypes.data, source.strides[0], rows, count, size)
+
+
+@kernel
+def _copy_rows(
+    target: int,
+    target_stride: int,
+    to: np.ndarray,
+    source: int,
+    source_stride: int,
+    rows: np.ndarray,
+    count: int,
+    size: int,
+) -> None:
+    for i in range(count):
+        if i + AHEAD < len(to):
+            expect(target + to[i + AHEAD] * target_stride, size)
+        if i + AHEAD < len(rows):
+            expect(source + rows[i + AHEAD] * source_stride, size)
+        copy_bytes(
+            target + (to[i] if len(to) else i) * target_stride,
+            source + (rows[i] if len(rows) else i) * source_stride,
+            size,
+        )
+
+
+@kernel
+def copy_runs(
+    source: np.ndarray, starts: np.ndarray, lengths: np.ndarray, target: np.ndarray, places: np.ndarray
+) -> None:
+    """Both arrays are contiguous, and of one type."""
+    size, origin, destination = source.itemsize, address_of(source), address_of(target)
+    for run in range(len(lengths)):
+        if run + AHEAD < len(lengths):
+            expect(origin + starts[run + AHEAD] * size, lengths[run + AHEAD] * size)
+        copy_bytes(destination + places[run] * size, origin + starts[run] * size, lengths[run] * size)

@@ -1,0 +1,1 @@
+"""Scoring whole files: `embank eval` and `embank predict`."""

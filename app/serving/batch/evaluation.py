@@ -1,0 +1,81 @@
+"""`embank eval`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...checkpoint.data_files import find_training_files
+from ...config import Config
+from ...config.fields import Location
+from ...data.dataset import open_dataset, open_to_score
+from ...data.reading.groups import RowGroup
+from ...data.reading.selection import BadRows
+from ...distributed.process_group import ProcessGroup, World
+from ...errors import InputError
+from ...metrics.report import Metrics
+from ...storage.scratch import scratch_folder
+from ..runtime.coverage import Coverage
+from ..runtime.scorer import require_whole
+from ..trained import Trained
+from .stored_data import StoredData
+from .tasks import Runner, Task, reported
+
+
+def evaluate(
+    model: Trained,
+    data: str | None,
+    scratch: Path,
+    runner: Runner,
+    coverage: Coverage | None = None,
+    encoding: str | None = None,
+) -> dict[str, Any]:
+    """Return the metrics on `data`, or on the run's own, and count its ids in `coverage`."""
+    require_whole(model.description, model.location)
+
+    def work(model: Trained) -> dict[str, Any]:
+        metrics = _evaluate(model, data, scratch, runner, counted := Coverage(), encoding)
+        if coverage is not None:
+            coverage.add(counted)
+        return metrics
+
+    return model.while_pinned(work, scratch)
+
+
+def _evaluate(
+    model: Trained, data: str | None, scratch: Path, runner: Runner, coverage: Coverage, encoding: str | None
+) -> dict[str, Any]:
+    trained_with = model.manifest.config.get("data", {}) if model.manifest else {}
+    config = model.description.config
+    reading = {"max_bad_rows": trained_with.get("max_bad_rows", 0), "encoding": encoding or config.data.encoding}
+    config = replace(config, data=replace(config.data, **reading))
+    with scratch_folder(scratch) as folder:
+        if data:
+            groups = _open(config, "DATA", [data], folder)
+        elif trained_with.get("eval"):
+            groups = _open(config, "data.eval", StoredData(model).find("data.eval"), folder)
+        else:
+            groups = _held_out(model, config) if trained_with.get("holdout") else []
+        if not groups:
+            raise InputError(f"{model.location} names no data to evaluate on. Give DATA.")
+        metrics = Metrics(config.data, ProcessGroup(World(), "metrics"), folder)
+        for result in reported(runner(Task(model, scratch, "eval"), groups), groups, coverage):
+            metrics.add(**result)
+        return metrics.compute() | {"step": model.description.step}
+
+
+def _open(config: Config, key: str, locations: Sequence[str], copies: Path) -> list[RowGroup]:
+    bad = BadRows(config.data.max_bad_rows)
+    groups, _ = open_to_score(config, key, locations, "eval", str(copies), bad)
+    bad.report()
+    return groups
+
+
+def _held_out(model: Trained, config: Config) -> list[RowGroup]:
+    assert model.manifest is not None
+    stored = model.manifest.config
+    split = {key: stored["data"][key] for key in ("holdout", "row_group_rows")}
+    data = replace(config.data, train=StoredData(model).find("data.train"), **split)
+    run = replace(config.run, dir=Location(model.location), seed=stored["run"]["seed"])
+    config = replace(config, data=data, run=run)
+    return open_dataset(config, find_training_files(data, model.manifest.data, model.location).paths).eval

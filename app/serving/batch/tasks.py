@@ -1,0 +1,96 @@
+"""Scores row groups in their order, in this process or in one of a cluster's."""
+
+import functools
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from ...data.columns import Column
+from ...data.decoding.decoder import Decoder, Purpose
+from ...data.reading.files import GroupReader
+from ...data.reading.groups import RowGroup
+from ...system.background import Background
+from ...system.memory import return_freed_memory
+from ..runtime.coverage import Coverage
+from ..runtime.scorer import Scorer
+from ..trained import Trained
+
+Columns = dict[str, Any]
+"""Arrays of one length."""
+_LINE_SECONDS = 10
+_PIECE_ROWS = 2048
+_TRIM_EVERY = 16
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    """What scoring gives for some rows."""
+
+    columns: Columns
+    coverage: Coverage
+
+
+@dataclass(frozen=True)
+class Task:
+    """What any process needs in order to score some of the row groups."""
+
+    model: Trained
+    scratch: Path
+    purpose: Purpose
+    kept: Sequence[Column] = ()
+
+    @contextmanager
+    def scorer(self) -> Iterator[Callable[[Sequence[RowGroup]], Iterator[Result]]]:
+        self.model.find_user_model()
+        with self.model.as_export(self.scratch) as (folder, _):
+            scorer = Scorer(folder)
+            decoder = Decoder(scorer.config, self.purpose)
+            reader = GroupReader([*decoder.columns, *self.kept])
+            yield functools.partial(self._score, scorer, decoder, reader)
+
+    def _score(
+        self, scorer: Scorer, decoder: Decoder, reader: GroupReader, groups: Sequence[RowGroup]
+    ) -> Iterator[Result]:
+        pieces = ((x, decoder.decode(x)) for group in groups for x in reader.pieces(group, _PIECE_ROWS))
+        with closing(Background(pieces, 2, "decode")) as decoded:
+            for number, (records, batch) in enumerate(decoded):
+                if number % _TRIM_EVERY == 0:
+                    pa.default_memory_pool().release_unused()
+                    return_freed_memory()
+                logits = scorer.logits(batch, coverage := Coverage())
+                if self.purpose == "score":
+                    columns = {column.name: records[column] for column in self.kept} | scorer.scores(logits)
+                else:
+                    columns = {"logits": logits, "labels": batch.labels, "weights": batch.weights}
+                    columns["groups"] = batch.groups
+                yield Result(columns, coverage)
+
+
+Runner = Callable[[Task, Sequence[RowGroup]], Iterator[Result]]
+
+
+def score_here(task: Task, groups: Sequence[RowGroup]) -> Iterator[Result]:
+    with task.scorer() as score:
+        yield from score(groups)
+
+
+def reported(results: Iterator[Result], groups: Sequence[RowGroup], coverage: Coverage) -> Iterator[Columns]:
+    """Yields the results' columns, logs the progress, and adds their ids to `coverage`."""
+    total = sum(group.rows for group in groups)
+    done, said = 0, time.monotonic()
+    for result in results:
+        yield result.columns
+        coverage.add(result.coverage)
+        done += len(next(iter(result.columns.values())))
+        if time.monotonic() - said > _LINE_SECONDS:
+            log.info("Scored %s of %s rows.", f"{done:,}", f"{total:,}")
+            said = time.monotonic()
+    coverage.report()

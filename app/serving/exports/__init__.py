@@ -1,0 +1,1 @@
+"""An export's files: writing, merging and checking them."""

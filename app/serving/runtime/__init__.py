@@ -1,0 +1,1 @@
+"""What scores with an export in one process. Every export carries a copy of it."""

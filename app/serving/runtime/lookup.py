@@ -1,0 +1,135 @@
+"""Reads rows from an export's files by id. Only the ids and checksums are kept in memory, at 12 bytes a row."""
+
+import functools
+import itertools
+import mmap
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from numba import types
+
+from ...kernels.copying import address_of
+from ...kernels.hashing import xxh64
+from ...kernels.jit import kernel
+from ..exports.checked_file import (
+    group_rows,
+    id_column,
+    open_checked,
+    read_columns,
+    row_bytes,
+    row_checksums,
+    vector_bytes,
+    vector_offset,
+    vector_spans,
+)
+from ..exports.description import Precision, Table, damaged, files_of
+from ..exports.table_files import decode
+
+_pread = types.ExternalFunction("pread", types.intp(types.int32, types.intp, types.intp, types.int64))
+_THREADS, _ROWS_PER_THREAD = 16, 2048
+_MAKING_CHECKSUMS = threading.Lock()  # Or every reader could hold a page at once.
+
+
+@functools.cache
+def _readers(_process: int) -> ThreadPoolExecutor:
+    """More than there are cores, to keep an SSD busy. A forked server needs its own."""
+    return ThreadPoolExecutor(_THREADS, "rows")
+
+
+def _own_pages(count: int, dtype: type) -> np.ndarray:
+    """Return zeros that are not on the heap, where they would keep freed memory around them from being returned."""
+    return np.frombuffer(mmap.mmap(-1, count * np.dtype(dtype).itemsize + 1, mmap.MAP_PRIVATE), dtype, count)
+
+
+class _File:
+    def __init__(self, folder: Path, table: Table, number: int, dtype: Precision) -> None:
+        self._path, self._width = folder / table.path(number), row_bytes(table.dim, dtype)
+        self._open = functools.partial(open_checked, folder, table, number, dtype)
+        with self._open() as parquet:
+            self._rows = group_rows(parquet.metadata)
+            index = read_columns(parquet, [id_column(table), *(["checksum"] if table.has_checksums else [])])
+            self._ids, self._checksums = _own_pages(len(index), np.int64), _own_pages(len(index), np.uint32)
+            self._ids[:] = index[id_column(table)].to_numpy()
+            if table.has_checksums:
+                self._checksums[:] = index["checksum"].to_numpy()
+                self._offsets, self._unread = vector_spans(parquet.metadata, self._width)[1], set()
+            else:
+                self._offsets, self._unread = np.zeros_like(self._rows), set(range(len(self._rows)))
+        self._firsts = np.cumsum(self._rows) - self._rows
+        if (self._ids[1:] <= self._ids[:-1]).any():
+            raise damaged(self._path)
+
+    def _make_checksums(self, groups: np.ndarray) -> None:
+        """Version 1 stores only a checksum for each row group's page, so that is read whole when it is first used."""
+        with _MAKING_CHECKSUMS:
+            for group in self._unread.intersection(groups.tolist()):
+                with self._open() as parquet:
+                    vectors = parquet.read_row_group(group, ["embedding"], use_threads=False)["embedding"]
+                    stored = vector_bytes(vectors, self._width).reshape(self._rows[group], self._width)
+                    self._offsets[group] = vector_offset(parquet.metadata, group, self._width)
+                self._checksums[self._firsts[group] :][: len(stored)] = row_checksums(stored)
+                self._unread.remove(group)
+
+    def read(self, ids: np.ndarray, places: np.ndarray, stored: np.ndarray) -> np.ndarray:
+        """Reads into `stored[places]`, for the ids that it has. Returns those places."""
+        rows = np.searchsorted(self._ids, ids)
+        found = np.flatnonzero(rows < len(self._ids))
+        found = found[self._ids[rows[found]] == ids[found]]
+        rows, places = rows[found], places[found]
+        groups = np.searchsorted(self._firsts, rows, "right") - 1
+        if self._unread:
+            self._make_checksums(groups)
+        offsets = self._offsets[groups] + (rows - self._firsts[groups]) * self._width
+        try:
+            with self._path.open("rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+                whole = _read(file.fileno(), offsets, self._checksums[rows], places, stored)
+        except OSError:
+            whole = False
+        if not whole:
+            raise damaged(self._path)
+        return places
+
+
+class TableLookup:
+    def __init__(self, folder: Path, table: Table, dtype: Precision) -> None:
+        self._dtype, self._bits = dtype, table.stored_bits
+        self._width = row_bytes(table.dim, dtype)
+        self._file: Callable[[int], _File] = functools.cache(lambda number: _File(folder, table, number, dtype))
+
+    def __call__(self, ids: np.ndarray) -> np.ndarray:
+        """Return float32 [ids, dim]. An id that has no row gives zeros."""
+        return self.find(ids)[0]
+
+    def find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the same, and whether each id has a row."""
+        stored, found = np.zeros((len(ids), self._width), np.uint8), np.zeros(len(ids), bool)
+        files = files_of(ids, self._bits)
+        order = np.argsort(files)
+        cuts = np.union1d(np.flatnonzero(np.diff(files[order])) + 1, [*range(0, len(ids), _ROWS_PER_THREAD), len(ids)])
+        shares = [order[start:stop] for start, stop in itertools.pairwise(cuts.astype(int))]
+        opened = [self._file(int(files[places[0]])) for places in shares]
+
+        def read(file: _File, places: np.ndarray) -> None:
+            found[file.read(ids[places], places, stored)] = True
+
+        each = _readers(os.getpid()).map if len(shares) > 1 else map
+        list(each(read, opened, shares))
+        return decode(stored, self._dtype), found
+
+
+@kernel
+def _read(descriptor: int, offsets: np.ndarray, checksums: np.ndarray, places: np.ndarray, stored: np.ndarray) -> bool:
+    """Return whether every row was read whole, and matches its checksum."""
+    width, first, data = stored.shape[1], address_of(stored), stored.reshape(-1)
+    for i in range(len(offsets)):
+        start = places[i] * width
+        if _pread(np.int32(descriptor), first + start, width, offsets[i]) != width:
+            return False
+        if np.uint32(xxh64(data, start, start + width)) != checksums[i]:
+            return False
+    return True

@@ -1,0 +1,1 @@
+"""Moving tables to and from TorchRec."""

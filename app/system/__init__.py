@@ -1,0 +1,1 @@
+"""The process and its machine: threads, memory, device streams and the stopwatch."""

@@ -1,0 +1,1 @@
+"""Text that people write or read: encodings, sizes, URIs and printed tables."""
