@@ -1,0 +1,1 @@
+"""The Python functions that `embank` exports. The commands are thin callers of the same code."""
