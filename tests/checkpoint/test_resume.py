@@ -215,6 +215,6 @@ def test_a_version_2_checkpoint_resumes_with_its_counters_ages_and_transform(tmp
     assert (report["verified"], [checkpoint["step"] for checkpoint in report["checkpoints"]]) == (True, [2, 3])
     assert {name: table["rows"] for name, table in report["tables"].items()} == Counter(name for name, _ in saved.rows)
     expected = plain_model_after(5)
-    resumed = train(released_config(folder / "train.parquet"), f"run.dir={folder}/run", keys=expected.heartbeats)
+    resumed = train(released_config(folder / "train.parquet"), f"run.dir={folder}/run", keys=expected.sightings)
     assert (resumed.started.step, resumed.summary.steps) == (3, 5)
     assert_plain(resumed, expected)

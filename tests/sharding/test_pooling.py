@@ -74,14 +74,14 @@ def test_row_wise_shards_own_even_shares_of_strided_ids():
 
 
 def test_one_vector_a_bag_leaves_the_host_of_a_table_row_wise_table(tmp_path, monkeypatch):
-    crossing, real = [], ProcessGroup.swap
+    crossing, real = [], ProcessGroup.all_to_all
 
     def counting(process_group, outgoing, *others):
         if outgoing[0].dtype == torch.float32:
             crossing.extend(part.numel() for to, part in enumerate(outgoing) if to // 3 != process_group.rank // 3)
         return real(process_group, outgoing, *others)
 
-    monkeypatch.setattr(ProcessGroup, "swap", counting)
+    monkeypatch.setattr(ProcessGroup, "all_to_all", counting)
     for sharding, vectors in (("table_row_wise", 30), ("row_wise", 180), ("replicated", 0)):
         crossing.clear()
         table = {"features": ["ids"], "sharding": sharding}
