@@ -6,6 +6,7 @@ import logging
 import torch
 from torch import Tensor
 
+from ..system.process import restoring_environment, restoring_logging
 from .reference import DeviceBags
 
 _SUM = 0  # FBGEMM's PoolingMode.SUM
@@ -14,18 +15,17 @@ _CUDA_MAX_DIM = 1024  # Some builds take 2,048.
 
 @functools.cache
 def has_fbgemm() -> bool:
-    root = logging.getLogger()
-    level = root.level
-    root.setLevel(max(level, logging.WARNING))  # FBGEMM announces each of its libraries there.
+    """Return whether FBGEMM loads. Its import leaves the process's logging and environment as they were."""
     try:
-        import fbgemm_gpu  # noqa: F401 - registers the operators
+        with restoring_environment(), restoring_logging():
+            # FBGEMM announces each of its libraries to the root logger, and gives that a handler if it has none.
+            logging.root.setLevel(max(logging.root.level, logging.WARNING))
+            import fbgemm_gpu  # noqa: F401 - registers the operators
     except (ImportError, OSError) as error:
         logging.getLogger(__name__).warning(
             "FBGEMM did not load (%s), so torch pools instead. The `cpu` and `gpu` extras install it.", error
         )
         return False
-    finally:
-        root.setLevel(level)
     return True
 
 

@@ -19,7 +19,6 @@ from ..planning.placement import make_plan
 from ..planning.report import outlook_of
 from ..sharding.plan import Topology
 from ..storage.scratch import scratch_folder
-from ..system.memory import keep_freed_memory
 from ..tracking.events import Planned, Summary
 from .checkpointing import TrainerHooks
 from .diagnosis import diagnose
@@ -99,7 +98,6 @@ def finish(trainer: Trainer, job: Job) -> Summary:
 
 def run_job(job: Job, world: World, device: torch.device, host: TrainerHooks) -> None:
     """Emits a summary, unless it is asked to stop."""
-    keep_freed_memory()
     with open_trainer(job, world, device, host) as trainer:
         if trainer.train():
             summary = finish(trainer, job)

@@ -19,6 +19,7 @@ from ..checkpoint.mirror import Mirror
 from ..distributed.process_group import World
 from ..errors import EmbankError, TransientError
 from ..system.background import in_background
+from ..system.memory import keep_freed_memory
 from ..system.stopwatch import Position, Stopwatch
 from ..tracking.events import Event
 from ..training.checkpointing import TrainerHooks
@@ -47,6 +48,7 @@ def prepare_process(assignment: Assignment, cpus: float) -> None:
     forward_log(assignment.mailbox.say.remote)
     if assignment.working_directory not in sys.path:
         sys.path.append(assignment.working_directory)
+    keep_freed_memory()
     torch.set_num_threads(max(1, int(cpus)))
     with suppress(OSError, ValueError):  # Each segment holds a file open.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
