@@ -19,6 +19,7 @@ from .decoding.objects import is_vector, is_weight_map
 Role = Literal["ids", "numbers", "weights", "raw"]
 _EXPECTED = {"ids": "integers or strings", "numbers": "numbers", "weights": "numbers"}
 _MOST_LISTED = 60
+_UNREADABLE = b"embank.unreadable"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,13 @@ class Column:
     def field(self) -> str:
         """Text is tidied for its role, so a column that has two is read twice."""
         return f"{self.role}:{self.name}"
+
+    def may_mean_whole_vector(self, route: Sequence[str]) -> bool:
+        """Return whether a route such as `v.values` stands for all of `v`, should that be a Spark vector.
+
+        As numbers, a sparse vector's values mean nothing without their places. As weights, they go with `v.indices`.
+        """
+        return self.role == "numbers" and self.cell_rule > 1 and len(route) > 1 and route[-1] == "values"
 
 
 def loosely(name: str) -> str:
@@ -95,6 +103,16 @@ def leaves(fields: Iterable[pa.Field]) -> Iterator[tuple[tuple[str, ...], pa.Dat
                 yield (field.name, *route), pa.list_(kind) if is_list(field.type) else kind
 
 
+def unreadable_field(name: str, problem: str, row: int | None = None) -> pa.Field:
+    """Return a null field in the place of a frame's column that Arrow cannot hold. `find_routes` refuses it."""
+    place = f"column {name!r}" if row is None else f"row {row}, column {name!r}"
+    return pa.field(name, pa.null(), metadata={_UNREADABLE: f"{place}: {problem}."})
+
+
+def is_unreadable(field: pa.Field) -> bool:
+    return _UNREADABLE in (field.metadata or {})
+
+
 def find_routes(path: str, schema: pa.Schema, columns: Sequence[Column]) -> dict[str, tuple[str, ...]]:
     """For each column that a typed file holds, by its `field`."""
     found, routes = list(leaves(schema)), {}
@@ -102,8 +120,9 @@ def find_routes(path: str, schema: pa.Schema, columns: Sequence[Column]) -> dict
     for column in columns:
         if (at := names.require(column)) is not None:
             route, kind = found[at]
-            if column.role == "numbers" and column.cell_rule > 1 and route[-1] == "values":
-                # A sparse vector's values mean nothing without their places.
+            if pa.types.is_null(kind) and is_unreadable(field := schema.field(route[0])):
+                raise InputError(f"{path}, {field.metadata[_UNREADABLE].decode()}")
+            if column.may_mean_whole_vector(route):
                 route, kind = next(
                     ((x, outer) for x, outer in found if x == route[:-1] and is_vector(outer)), found[at]
                 )

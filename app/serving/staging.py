@@ -27,7 +27,8 @@ def default_scratch() -> Path:
 
 
 @contextmanager
-def _blaming(action: str, location: str) -> Iterator[None]:
+def storage_errors(action: str, location: str) -> Iterator[None]:
+    """Turn an OSError into a StorageError that names the location and the remedy."""
     try:
         yield
     except OSError as error:
@@ -37,7 +38,7 @@ def _blaming(action: str, location: str) -> Iterator[None]:
 
 def refuse_if_taken(location: str) -> None:
     filesystem, path = locate(location)
-    with _blaming("write", location):
+    with storage_errors("write", location):
         if filesystem.get_file_info(path).is_file or _has_contents(location):
             raise InputError(f"{location} exists, and something may be reading it. Delete it, or give a new path.")
 
@@ -53,19 +54,31 @@ def _has_contents(folder: str) -> bool:
 def staged(location: str, scratch: Path) -> Iterator[Path]:
     """A local path, whose file or folder then moves to the location. In an object store, `export.json` goes last."""
     parent = scratch if is_uri(location) else Path(location).parent
-    with _blaming("write", location), scratch_folder(parent) as folder:
+    with storage_errors("write", location), scratch_folder(parent) as folder:
         path = folder / "output"
         yield path
-        contents = [path] if path.is_file() else sorted(path.rglob("*"), key=lambda file: file == path / DESCRIPTION)
-        if is_uri(location) and path.is_file():
-            _upload_file(path, location)
-        elif is_uri(location):
-            _upload_folder(path, contents, location)
-        else:
-            for file in {*contents, path}:
-                sync_path(file)
-            path.replace(location)
-            sync_path(parent)
+        _publish(path, location)
+
+
+def publish_unless_there(file: Path, location: str) -> None:
+    """Move a finished local file to a location, unless a file is there. A local location must be on the same disk."""
+    filesystem, path = locate(location)
+    with storage_errors("write", location):
+        if not filesystem.get_file_info(path).is_file:
+            _publish(file, location)
+
+
+def _publish(path: Path, location: str) -> None:
+    contents = [path] if path.is_file() else sorted(path.rglob("*"), key=lambda file: file == path / DESCRIPTION)
+    if is_uri(location) and path.is_file():
+        _upload_file(path, location)
+    elif is_uri(location):
+        _upload_folder(path, contents, location)
+    else:
+        for file in {*contents, path}:
+            sync_path(file)
+        path.replace(location)
+        sync_path(Path(location).parent)
 
 
 def _upload_folder(folder: Path, contents: list[Path], location: str) -> None:
@@ -98,7 +111,7 @@ def fetched(location: str, scratch: Path) -> Iterator[Path]:
         return
     with scratch_folder(scratch) as folder:
         filesystem, root = locate(location)
-        with _blaming("download", location):
+        with storage_errors("download", location):
             for file in filesystem.get_file_info(fs.FileSelector(root, recursive=True)):
                 target = Path(os.path.normpath(folder / "export" / file.path[len(root) :].lstrip("/")))
                 if file.is_file and target.is_relative_to(folder):  # An object's name may have "..".

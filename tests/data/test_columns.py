@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from app.errors import InputError
-from tests.support.formats import bags_of, read, save
+from tests.support.formats import FORMATS, bags_of, read, save
 from tests.support.plain import id_of
 
 VECTOR = pa.struct(
@@ -40,8 +40,11 @@ def test_a_spark_vector_dense_or_sparse_is_all_of_its_numbers(tmp_path, kind, na
     assert read(path, {"dense": [name]}).dense.tolist() == [[0, 0, 1], [4, 5.5, 6], [0, 0, 0], [0, 0, 0], [1, -2, 0]]
 
 
-def test_a_sparse_vector_s_indices_and_values_serve_as_ids_and_weights(tmp_path):
-    path = save(rows(v=pa.array([VECTORS[0], VECTORS[4]], VECTOR)), tmp_path, "parquet")
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_sparse_vector_s_indices_and_values_serve_as_ids_and_weights(tmp_path, kind):
+    table = rows(v=pa.array([VECTORS[0], VECTORS[4]], VECTOR))
+    has_no_structs = kind.startswith(("csv", "tsv", "txt"))
+    path = save(table.flatten() if has_no_structs else table, tmp_path, kind)
     batch = read(path, None, {"t": {"dim": 2, "features": ["v.indices"], "weights": {"v.indices": "v.values"}}})
     assert (bags_of(batch), batch.ids.weights.tolist()) == ([[2], [0, 1]], [1, 1, -2])
 

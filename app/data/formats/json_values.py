@@ -43,7 +43,7 @@ class Objects:
         routes = [route for route in routes if ".".join(route) == column.name] or routes
         values = None
         for route in routes:
-            if route[1:] and route[-1] == "values" and column.cell_rule > 1 and self._at(route[:-1]).are_vectors():
+            if column.may_mean_whole_vector(route) and self._at(route[:-1]).are_vectors():
                 route = route[:-1]
             found = _follow(self._objects, route)
             values = [y if x is None else x for x, y in zip(values, found, strict=True)] if values else found
@@ -75,13 +75,13 @@ def leaf_names(objects: Sequence[Object], depth: int = _DEEPEST) -> list[str]:
     names = []
     for key, values in by_key.items():
         inner = list(_objects_in(values)) if depth else []
-        whole = not inner or Objects(inner).are_vectors() or _are_maps(inner)
+        whole = not inner or Objects(inner).are_vectors() or are_maps(inner)
         names += [key] if whole else [f"{key}.{name}" for name in leaf_names(inner, depth - 1)] or [key]
     return names
 
 
-def _are_maps(objects: list[Object]) -> bool:
-    """Each of a struct's rows has most of its keys, and each of a map's has few."""
+def are_maps(objects: list[Object]) -> bool:
+    """Return whether objects map tags to weights. A struct's rows have most of its keys, and a map's have few."""
     distinct = len(set(itertools.chain.from_iterable(objects)))
     sparse = distinct >= max(_FEWEST_TAGS, 4 * sum(map(len, objects)) / len(objects))
     return sparse and all(numbers_by_key(one) is not None for one in objects)
