@@ -1,48 +1,80 @@
-"""Loads what a shard owns from a checkpoint that any number of shards wrote."""
+"""Loads what a shard owns from rows that any number of shards saved."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..embedding.shard import Shard
+from ..errors import StorageError
 from ..sharding.plan import ShardingPlan
 from ..storage.layout import UNTRAINED
 from .archive import Archive
-from .manifest import Manifest
+from .folder import Folder
+from .manifest import CounterFile, DamageError, Layer, Manifest
 from .mirror import Mirror
 from .rowfile import read_rows
 
 
 @dataclass(frozen=True)
-class Origin:
-    """The checkpoint that an attempt begins from: the run's own, or another's."""
+class SavedRows:
+    """The rows that shards begin with: those of a run's checkpoint, or of a save of `EmbeddingTables`."""
 
-    archive: Archive
-    manifest: Manifest
+    folder: Folder
+    step: int
     tables: Sequence[str]
-    """Those to take."""
+    """All that were saved, in the order in which the files number them."""
+    taken: Mapping[str, int]
+    """The tables to load, each with its count of rows."""
+    layers: Sequence[Layer]
+    counters: Sequence[CounterFile]
+    expired: Mapping[str, int]
+    explain: Callable[[DamageError], str]
     mirror: Mirror | None = None
 
+    @staticmethod
+    def of(archive: Archive, manifest: Manifest, tables: Sequence[str], mirror: Mirror | None = None) -> "SavedRows":
+        """Return these tables' rows in a run's checkpoint."""
+        return SavedRows(
+            folder=archive.folder,
+            step=manifest.step,
+            tables=manifest.settings["tables"],
+            taken={name: manifest.history.tables[name]["rows"] for name in tables},
+            layers=manifest.layers,
+            counters=manifest.counters,
+            expired=manifest.descent.expired,
+            explain=archive.explain,
+            mirror=mirror,
+        )
 
-def restore_rows(origin: Origin, plan: ShardingPlan, rank: int, shard: Shard) -> Iterator[int]:
-    """Yields how many rows each chunk added. The newest layer goes first, so each row is written once."""
-    archive, manifest = origin.archive, origin.manifest
-    saved = manifest.settings["tables"]
+    @contextmanager
+    def explaining_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except DamageError as damage:
+            raise StorageError(self.explain(damage)) from None
+
+
+def restore_rows(saved: SavedRows, plan: ShardingPlan, rank: int, shard: Shard) -> Iterator[int]:
+    """Write the shard's rows to its store, and yield how many each chunk added.
+
+    The newest layer goes first, so each row is written once.
+    """
     number_of = {name: number for number, name in enumerate(plan.config.tables)}
-    numbers = np.array([number_of[name] if name in origin.tables else -1 for name in saved])
-    expired = np.array([manifest.descent.expired.get(name, UNTRAINED) for name in saved])
+    numbers = np.array([number_of[name] if name in saved.taken else -1 for name in saved.tables])
+    expired = np.array([saved.expired.get(name, UNTRAINED) for name in saved.tables])
     owners = plan.owners(rank)
 
     def owned(tables: np.ndarray, partitions: np.ndarray) -> np.ndarray:
         return (owners[numbers[tables], partitions] == rank) & (numbers[tables] >= 0)
 
-    with archive.explaining_damage():
-        for file in (file for layer in reversed(manifest.layers) for file in layer.files):
+    with saved.explaining_damage():
+        for file in (file for layer in reversed(saved.layers) for file in layer.files):
             span = np.arange(file.partitions[0], file.partitions[1] + 1)
             if not owned(np.array(file.tables)[:, None], span).any():
                 continue
-            folder = origin.mirror.holding(archive.folder, file) if origin.mirror else archive.folder
+            folder = saved.mirror.holding(saved.folder, file) if saved.mirror else saved.folder
             for records in read_rows(folder, file, owned):
                 alive = records["step"] > expired[records["table"]]
                 records["table"] = numbers[records["table"]]
@@ -58,11 +90,11 @@ def restore_rows(origin: Origin, plan: ShardingPlan, rank: int, shard: Shard) ->
                     yield int(new.sum()) if cache in shard.own_caches else 0
 
 
-def restore_counters(origin: Origin, plan: ShardingPlan, rank: int, shard: Shard) -> None:
-    """Counters of another size start from nothing."""
+def restore_counters(saved: SavedRows, plan: ShardingPlan, rank: int, shard: Shard) -> None:
+    """Load the shard's part of the admission counters. Those of a table whose size differs start from nothing."""
     owners, tables = plan.owners(rank), list(plan.config.tables)
-    for file in (file for file in origin.manifest.counters if file.table in origin.tables):
+    for file in (file for file in saved.counters if file.table in saved.taken):
         number = tables.index(file.table)
         if number in shard.admissions and file.counters == plan.config.tables[file.table].admit_counters:
-            with origin.archive.explaining_damage():
-                shard.admissions[number].load(origin.archive.read_whole(file), owners[number] == rank)
+            with saved.explaining_damage():
+                shard.admissions[number].load(Archive(saved.folder).read_whole(file), owners[number] == rank)

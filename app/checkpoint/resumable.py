@@ -63,12 +63,12 @@ def fixed_settings(config: Config, begun: Versions | None = None) -> dict[str, A
 def _fixed_in_table(config: Config, name: str, begun: Versions | None) -> dict[str, Any]:
     table = config.tables[name]
     settings = {key: getattr(table, key) for key in _FIXED_IN_TABLE}
-    settings |= {key: getattr(config.embedding_of(table), key) for key in ("optimizer", "dtype")}
+    settings |= {key: getattr(config.sparse.embedding_of(table), key) for key in ("optimizer", "dtype")}
     settings |= {key: getattr(table, key) for key in _IN_TABLE_SINCE_VERSION_2}
     settings["hash"] = table.hash and table.rows
     if table.admit_after > 1:
         settings["admit_counters"] = table.admit_counters
-    settings["init_from"] = fingerprints_of(list_pretrained(name, config, begun))
+    settings["init_from"] = fingerprints_of(list_pretrained(name, config.sparse, begun))
     return settings
 
 

@@ -2,6 +2,7 @@
 
 from .load import build_config, load_config
 from .schema import Config
+from .sparse import SparseConfig
 from .tables import EmbeddingConfig, Feature, TableConfig
 
-__all__ = ["Config", "EmbeddingConfig", "Feature", "TableConfig", "build_config", "load_config"]
+__all__ = ["Config", "EmbeddingConfig", "Feature", "SparseConfig", "TableConfig", "build_config", "load_config"]

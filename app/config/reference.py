@@ -7,7 +7,7 @@ from dataclasses import MISSING, Field
 from ..text.sizes import format_size
 from .convert import describe, settings
 from .load import MAX_CONFIG_BYTES
-from .schema import MAX_TABLES
+from .sparse import MAX_TABLES
 
 _INTRODUCTION = f"""\
 # Config

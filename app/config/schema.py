@@ -1,20 +1,18 @@
 """The whole config: its smaller sections, and the rules between sections."""
 
-from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
 from ..errors import InputError
 from ..text.uris import is_uri
 from .data import DataConfig
-from .fields import Location, Size, refuse_repeats, refuse_strangers, setting
+from .fields import Location, refuse_strangers, setting
 from .fitted import Fitted
 from .schedule import Schedule
-from .tables import LARGEST_WEIGHT, EmbeddingConfig, Feature, RowType, TableConfig
-
-MAX_TABLES = 4096
-_TABLE_OVERRIDES = ("optimizer", "lr", "weight_decay", "dtype")
+from .sparse import SparseConfig
+from .storage import StorageConfig
+from .tables import EmbeddingConfig, Feature, RowType, TableConfig
 
 
 @dataclass(frozen=True)
@@ -22,33 +20,6 @@ class RunConfig:
     dir: Location | None = setting("Checkpoints and results. Default: `runs/NAME`, after the config file.", None)
     seed: int = setting("Decides the shuffle, the first weights and dropout.", 0, least=0, below=2**63)
     warm_start: Location | None = setting("Begin with the tables, model and optimizer state of this run.", None)
-
-
-@dataclass(frozen=True)
-class StorageConfig:
-    dir: Location | None = setting(
-        "A path for scratch on each node's SSD. Default: `run.dir`, or `/var/tmp` if that is a URI.", None
-    )
-    cache_size: Size | None = setting(
-        "Rows in memory, per shard. Default: a third of the device's free memory, shared among its workers.",
-        None,
-        least=1,
-    )
-    host_cache_size: Size | None = setting(
-        "A second cache in host memory, per shard. Default: none on the CPU; beside a GPU, a third of the host's free "
-        "memory, shared among its workers.",
-        None,
-        least=0,
-    )
-    bulk_init_chunk_size: Size = setting(
-        "0 makes a row on first use. A size writes tables with `rows` out first, this much at a time.", 0, least=0
-    )
-    lookahead: int = setting("Steps whose rows are prefetched while one trains.", 4, least=0, most=1000)
-    check_fit: bool = setting("Refuse a run that a sample of its data shows to be too large for its machines.", True)
-
-    def __post_init__(self) -> None:
-        if self.dir is not None and is_uri(self.dir):
-            raise InputError("storage.dir is a URI. Give a path on each node's own SSD.")
 
 
 @dataclass(frozen=True)
@@ -192,39 +163,26 @@ class Config:
     fitted: Fitted = field(default_factory=Fitted, metadata={"derived": True})
 
     def __post_init__(self) -> None:
-        if not 1 <= len(self.tables) <= MAX_TABLES:
-            raise InputError(f"tables has {len(self.tables)} entries. Give between 1 and {MAX_TABLES}.")
-        for name, table in self.tables.items():
-            table.check(f"tables.{name}")
-            if self.embedding.init_scale > LARGEST_WEIGHT[dtype := table.dtype or self.embedding.dtype]:
-                raise InputError(f"embedding.init_scale is too large for {dtype}. Lower it.")
-        refuse_repeats("the model's input", [feature.key for feature in self.features])
+        self.sparse.check()
         for label in set(self.data.labels) & {*self.data.dense, *(feature.column for feature in self.features)}:
             raise InputError(f"The label {label!r} is also an input. Remove it from the inputs.")
         if isinstance(self.data.list_separator, dict):
             inputs = [name for feature in self.features for name in (feature.column, feature.weights) if name]
             read = [*self.data.labels, *self.data.dense, *inputs]
             refuse_strangers("data.list_separator", self.data.list_separator, "the columns that are read", read)
-        self.embedding.schedule.check("embedding.schedule")
         self.train.schedule.check("train.schedule")
         self.eval.check(self.data)
         if self.run.warm_start and self.run.warm_start == self.run.dir:
             raise InputError("run.warm_start is the run's own run.dir. Give the new run another folder.")
 
-    def embedding_of(self, table: TableConfig) -> EmbeddingConfig:
-        """The embedding settings, with the table's own in their place."""
-        own = {key: getattr(table, key) for key in _TABLE_OVERRIDES if getattr(table, key) is not None}
-        return replace(self.embedding, **own)
-
     @cached_property
+    def sparse(self) -> SparseConfig:
+        """The settings that the sparse engine takes."""
+        return SparseConfig(self.tables, self.embedding, self.storage, self.run.seed, self.train.wire_dtype)
+
+    @property
     def features(self) -> list[Feature]:
-        uses = Counter(column for table in self.tables.values() for column in table.features)
-        features: list[Feature] = []
-        for number, (name, table) in enumerate(self.tables.items()):
-            for column in table.features:
-                key = column if uses[column] == 1 else f"{column}@{name}"
-                features.append(Feature(key, column, table.weights.get(column), name, number, table, len(features)))
-        return features
+        return self.sparse.features
 
     @property
     def dense_dim(self) -> int:

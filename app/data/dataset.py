@@ -13,9 +13,9 @@ from .listing.delta_tables import Versions, versions_for
 from .listing.discovery import list_files
 from .listing.listed import versions_of
 from .listing.overlap import list_eval_files
-from .pretrained import find_pretrained, read_pretrained
+from .pretrained import find_pretrained
 from .reading.conversion import FOLDER, Copy
-from .reading.files import PIECE_ROWS, Files, GroupReader, open_files
+from .reading.files import Files, GroupReader, open_files
 from .reading.groups import RowGroup
 from .reading.selection import BadRows, hold_out
 
@@ -65,10 +65,11 @@ def open_dataset(config: Config, train_paths: Sequence[str], begun: Versions | N
     bad.report()
 
     pretrained = {
-        name: find_pretrained(name, config, root, begun) for name, table in config.tables.items() if table.init_from
+        name: find_pretrained(name, config.sparse, data, config.fitted.cell_rule, root, begun)
+        for name, table in config.tables.items()
+        if table.init_from
     }
-    for name, files in pretrained.items():
-        next(read_pretrained(name, config, files.groups, PIECE_ROWS))  # A wrong file is refused by its first rows.
+    for files in pretrained.values():
         copies += files.copies.values()
     groups = {name: files.groups for name, files in pretrained.items()}
     return Dataset(config, train, evaluation, groups, skipped_train_rows, bad.count, copies)

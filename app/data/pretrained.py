@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from ..config import Config
+from ..config import SparseConfig
+from ..config.data import DataConfig
 from ..config.tables import LARGEST_WEIGHT
 from .columns import Column
 from .decoding.arrays import BadValueError, by_row, flatten
@@ -20,18 +21,17 @@ from .listing.delta_tables import Versions, versions_for
 from .listing.discovery import list_as_begun, list_files
 from .listing.fingerprints import fingerprint
 from .listing.listed import explaining_vacuum, part_of
-from .reading.files import Files, GroupReader, open_files
+from .reading.files import PIECE_ROWS, Files, GroupReader, open_files
 from .reading.groups import RowGroup
 
 
-def _columns(name: str, config: Config) -> list[Column]:
+def _columns(name: str, rule: int) -> list[Column]:
     key = f"tables.{name}.init_from"
-    rule = config.fitted.cell_rule
     return [Column("id", key, "ids", cell_rule=rule), Column("embedding", key, "numbers", cell_rule=rule)]
 
 
-def list_pretrained(name: str, config: Config, begun: Versions | None = None) -> list[str]:
-    """The files of a table's `init_from`. A run that resumes gives the versions that it has `begun` on."""
+def list_pretrained(name: str, config: SparseConfig, begun: Versions | None = None) -> list[str]:
+    """Return the files of a table's `init_from`. A run that resumes gives the versions that it has `begun` on."""
     key, location = f"tables.{name}.init_from", config.tables[name].init_from
     if not location:
         return []
@@ -39,7 +39,7 @@ def list_pretrained(name: str, config: Config, begun: Versions | None = None) ->
 
 
 def fingerprints_of(paths: Sequence[str]) -> list[str]:
-    """What a checkpoint stores of pretrained rows, in order to notice that they have changed."""
+    """Return what a checkpoint stores of pretrained rows, in order to notice that they have changed."""
 
     def of_file(path: str) -> str:
         with explaining_vacuum(path):
@@ -49,18 +49,25 @@ def fingerprints_of(paths: Sequence[str]) -> list[str]:
     return sorted(map(of_file, paths))
 
 
-def find_pretrained(name: str, config: Config, copies: str, begun: Versions | None = None) -> Files:
-    dialect = replace(config.data, columns=[], delimiter=None, decimal=None, list_separator=None, max_bad_rows=0)
-    return open_files(
-        f"tables.{name}.init_from", list_pretrained(name, config, begun), _columns(name, config), dialect, copies
-    )
+def find_pretrained(
+    name: str, config: SparseConfig, data: DataConfig, cell_rule: int, copies: str, begun: Versions | None = None
+) -> Files:
+    """Open a table's `init_from`, and refuse a wrong file by its first rows.
+
+    `data` gives the encoding of text files, which are converted into the folder `copies`.
+    """
+    dialect = replace(data, columns=[], delimiter=None, decimal=None, list_separator=None, max_bad_rows=0)
+    paths = list_pretrained(name, config, begun)
+    files = open_files(f"tables.{name}.init_from", paths, _columns(name, cell_rule), dialect, copies)
+    next(read_pretrained(name, config, cell_rule, files.groups, PIECE_ROWS))
+    return files
 
 
 def read_pretrained(
-    name: str, config: Config, groups: Sequence[RowGroup], chunk_rows: int
+    name: str, config: SparseConfig, cell_rule: int, groups: Sequence[RowGroup], chunk_rows: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Chunks of ids [rows] and their weights [rows, dim]."""
-    id_column, embedding = _columns(name, config)
+    """Yield chunks of ids [rows] and their weights [rows, dim]."""
+    id_column, embedding = _columns(name, cell_rule)
     table = config.tables[name]
     reader = GroupReader([id_column, embedding])
     for records in (records for group in groups for records in reader.pieces(group, chunk_rows)):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..config import Config, EmbeddingConfig, Feature
+from ..config import EmbeddingConfig, Feature, SparseConfig
 from ..storage.layout import RowLayout
 from .optimizers import row_layout
 from .slots import MAX_SLOTS
@@ -59,7 +59,7 @@ class Reuse:
     rows: np.ndarray
 
 
-def banks_of(config: Config, replicated: Collection[int] = ()) -> list[Bank]:
+def banks_of(config: SparseConfig, replicated: Collection[int] = ()) -> list[Bank]:
     features: dict[tuple[int, EmbeddingConfig, bool, bool, int | None], list[Feature]] = {}
     for feature in config.features:
         table = feature.table

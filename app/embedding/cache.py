@@ -86,12 +86,12 @@ class Cache:
         def load() -> None:
             read()
             if not self.bank.frozen:
-                self._initialise(records, np.flatnonzero(~stored))
+                self.initialise(records, np.flatnonzero(~stored))
             tier.fill(slots[~near], records)
 
         return Admitted(slots, near, evicted, load)
 
-    def _initialise(self, records: np.ndarray, chosen: np.ndarray) -> None:
+    def initialise(self, records: np.ndarray, chosen: np.ndarray) -> None:
         first = self._initializer.weights(records["table"][chosen], records["id"][chosen], self._layout.dim)
         copy_rows(records["weights"], chosen, narrow(first, self._layout.dtype), None)
 
@@ -99,7 +99,7 @@ class Cache:
         """Makes these pinned rows untrained again: with their first values if they are admitted, else zeros."""
         streams = self._backend.streams
         records = self._layout.blank(self.tier.slots.tables[slots], self.tier.slots.ids[slots])
-        self._initialise(records, np.flatnonzero(admitted))
+        self.initialise(records, np.flatnonzero(admitted))
         streams.rows.wait_event(streams.compute.record_event())
         self.tier.before_change(slots)
         self.tier.fill(slots, records)

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from ..config import Config
+from ..config import SparseConfig
 from ..kernels.hashing import GOLDEN, U64, derive_seed, mix
 from ..kernels.jit import kernel
 
 
 class Initializer:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: SparseConfig) -> None:
         self._seeds, self._noise_seeds = (
-            np.array([derive_seed(config.run.seed, purpose, name) for name in config.tables], U64)
+            np.array([derive_seed(config.seed, purpose, name) for name in config.tables], U64)
             for purpose in ("table", "rounding")
         )
         self._scale = config.embedding.init_scale

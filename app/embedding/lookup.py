@@ -17,11 +17,15 @@ class Learning(NamedTuple):
     slots: np.ndarray
     device_slots: Tensor
     gradients: Tensor
-    noise: Tensor | None
+    chosen: np.ndarray | slice
+    """Their places among the step's distinct rows."""
 
 
 class Lookup:
-    """Making one copies the bags to the device. `resolve` then says where their rows are."""
+    """Pools one bank's bags of a step, and sums their rows' gradients.
+
+    The constructor copies the bags to the device. `resolve` then says where their rows are.
+    """
 
     def __init__(self, backend: TorchBackend, bags: Bags) -> None:
         self.rows, self.ids_by_feature = bags.rows, bags.ids.lengths.sum(axis=0)
@@ -32,11 +36,10 @@ class Lookup:
         self._offsets, self._row_of_id = upload(self._host_offsets), upload(bags.rows.row_of_id)
         self._weights = None if bags.ids.weights is None else upload(bags.ids.weights)
 
-    def resolve(self, source: Tensor, slots: np.ndarray, noise: np.ndarray | None = None) -> None:
-        """`source[slots[i]]` is the step's `i`-th distinct row."""
+    def resolve(self, source: Tensor, slots: np.ndarray) -> None:
+        """Note where the rows are: `source[slots[i]]` is the step's `i`-th distinct row."""
         upload = self._backend.streams.rows.upload
         self._source, self.slots, self.device_slots = source, slots, upload(slots)
-        self.noise = None if noise is None else upload(noise)
 
     @cached_property
     def _pooled_from(self) -> tuple[Tensor, Tensor]:
@@ -52,15 +55,14 @@ class Lookup:
 
     @cached_property
     def learning(self) -> Learning:
-        """Once all gradients have been accumulated."""
+        """The rows to update. Read it only once all gradients have been accumulated."""
         if self.admitted is None:
-            return Learning(self.slots, self.device_slots, self.gradients, self.noise)
+            return Learning(self.slots, self.device_slots, self.gradients, slice(None))
         chosen = self._backend.streams.compute.upload(np.flatnonzero(self.admitted))
-        noise = None if self.noise is None else self.noise[chosen]
-        return Learning(self.slots[self.admitted], self.device_slots[chosen], self.gradients[chosen], noise)
+        return Learning(self.slots[self.admitted], self.device_slots[chosen], self.gradients[chosen], self.admitted)
 
     def pool(self, start: int, stop: int) -> Tensor:
-        """The sums of these samples' bags: [samples, features, dim]."""
+        """Return the sums of these samples' bags: [samples, features, dim]."""
         shape = (stop - start, len(self.ids_by_feature), self._source.shape[1])
         if not len(self.slots):
             return torch.zeros(shape, device=self._source.device)
@@ -68,6 +70,7 @@ class Lookup:
         return self._backend.pool(rows, self._bags(start, stop, indices)).view(shape)
 
     def accumulate(self, start: int, stop: int, pooled_gradients: Tensor) -> None:
+        """Add the gradients of these samples' sums to those of their rows."""
         bags = self._bags(start, stop, self._row_of_id)
         self._backend.accumulate(self.gradients, bags, pooled_gradients.reshape(-1, self._source.shape[1]))
 

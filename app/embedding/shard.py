@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..config import Config
+from ..config import SparseConfig
 from ..errors import InputError
 from ..storage.disk import Disk
 from ..storage.layout import UNTRAINED
@@ -40,24 +40,24 @@ _LOAD_AT_ONCE = 16  # So few rows are not worth a thread's waking.
 class Prefetched:
     """A step whose rows have slots in the cache, and keep them until it has been trained."""
 
-    step: int
     lookups: list[Lookup]
     counts: dict[str, np.ndarray]
     loads: list[Future[Event]] = field(default_factory=list)
-    """The step may start once each of these marks is reached."""
-    trained: Future[Event] = field(default_factory=Future)
-    """Set when its update has been queued, to the mark at which that is done."""
+    """The step may start once each of these events has happened."""
+    released: Future[Event] = field(default_factory=Future)
+    """Set when the step is released, to the event after which the device needs its rows no more."""
 
 
 class Shard:
-    """`prefetch` runs on one thread, ahead of `update` on another.
+    """The rows of one rank, in a cache over a store on SSD.
 
+    A step goes through `prefetch`, `begin` and `update`. `prefetch` may run on a thread of its own, some steps ahead.
     Of the shards that hold copies of a replicated table, the `first` alone saves and counts its rows.
     """
 
     def __init__(
         self,
-        config: Config,
+        config: SparseConfig,
         banks: Sequence[Bank],
         reuse: Reuse,
         folder: Path,
@@ -65,7 +65,7 @@ class Shard:
         device: torch.device,
         first: bool,
     ) -> None:
-        self._config, self._cache_size, self._reuse = config, cache_size.device, reuse
+        self._config, self.cache_size, self._reuse = config, cache_size.device, reuse
         self.backend = choose_backend(device, banks)
         self._disk, self.initializer = Disk(folder), Initializer(config)
         stores = (Store(self._disk, f"bank{i}", bank.layout, len(config.tables)) for i, bank in enumerate(banks))
@@ -89,22 +89,21 @@ class Shard:
         self._guarded = [self.admissions.keys() & set(tables.tolist()) for tables in self._tables]
         self._counts = {name: np.zeros(len(config.tables), np.int64) for name in _OF_A_STEP}
         self._in_flight: deque[Prefetched] = deque()
+        self._loads: list[Future[Event]] = []
         self._cancelled, self._loaders = False, ThreadPoolExecutor(_LOADERS, "load")
         # Held while rows move. Prefetch lets go of it when it waits for a step, so that a snapshot can be taken.
         self._moving = threading.Lock()
 
     def prefetch(self, step: int, lookups: list[Lookup]) -> Prefetched:
-        """Pins the step's rows in the cache. Where they do not fit yet, waits for earlier steps to be trained."""
+        """Pin the step's rows in the cache. Where they do not fit yet, wait for earlier steps to be released."""
         with self._moving:
             self._make_room(step, [len(lookup.rows) for lookup in lookups])
-        prefetched = Prefetched(step, lookups, {name: np.zeros_like(self._counts[name]) for name in _OF_A_STEP})
+        prefetched = Prefetched(lookups, {name: np.zeros_like(self._counts[name]) for name in _OF_A_STEP})
         for cache, tables, lookup in zip(self.caches, self._tables, lookups, strict=True):
             np.add.at(prefetched.counts["lookups"], tables, lookup.ids_by_feature)
             with self._moving:
                 slots = self._pin(cache, lookup.rows, prefetched)
-            exact = cache.bank.layout.dtype == "float32"
-            noise = None if exact else self.initializer.noise(lookup.rows.tables, lookup.rows.ids, step)
-            lookup.resolve(cache.tier.weights, slots, noise)
+            lookup.resolve(cache.tier.weights, slots)
         self._in_flight.append(prefetched)
         return prefetched
 
@@ -118,6 +117,7 @@ class Shard:
         slots[misses], from_host, evicted, load = cache.admit(missed, rows.ids[misses])
         if len(misses) > _LOAD_AT_ONCE:
             prefetched.loads.append(self._loaders.submit(self._loaded, load))
+            self._loads = [*(earlier for earlier in self._loads if not earlier.done()), prefetched.loads[-1]]
         else:
             load()
         tallies = {"cache_hits": rows.tables[hits], "cache_misses": missed, "evictions": evicted}
@@ -132,97 +132,132 @@ class Shard:
         return self.backend.streams.rows.record_event()
 
     def _oldest_is_done(self) -> bool:
-        trained = self._in_flight[0].trained
-        return trained.done() and trained.result().query()
+        released = self._in_flight[0].released
+        return released.done() and released.result().query()
 
     def _release_oldest(self) -> None:
-        """Its slots may be read and reused from here on, so the stream that moves rows waits for its update."""
+        """Wait for the oldest step's end, and unpin its rows. The stream that moves rows waits for its update."""
         self._moving.release()
         try:
-            while not wait([self._in_flight[0].trained], timeout=0.5).done:
+            while not wait([self._in_flight[0].released], timeout=0.5).done:
                 if self._cancelled:
                     raise ClosedError
         finally:
             self._moving.acquire()
         oldest = self._in_flight.popleft()
-        self.backend.streams.rows.wait_event(oldest.trained.result())
+        self.backend.streams.rows.wait_event(oldest.released.result())
         for cache, lookup in zip(self.caches, oldest.lookups, strict=True):
             cache.tier.slots.unpin(lookup.slots)
 
-    def _make_room(self, step: int, needed: list[int]) -> None:
-        """Divides the cache among the banks on the first step, and again if one's share proves too small."""
-        if all(rows <= cache.tier.slots.capacity for rows, cache in zip(needed, self.caches, strict=True)):
-            return
-        banks = [cache.bank for cache in self.caches]
-        size = sum(rows * bank.layout.row_bytes for rows, bank in zip(needed, banks, strict=True))
-        if size > self._cache_size:
+    def bytes_of(self, rows: Sequence[int]) -> int:
+        """Return the cache that so many rows of each bank take."""
+        return sum(count * cache.bank.layout.row_bytes for count, cache in zip(rows, self.caches, strict=True))
+
+    def check_room(self, step: int, needed: Sequence[int]) -> None:
+        """Raise InputError unless the cache can hold so many rows of each bank at once."""
+        if (size := self.bytes_of(needed)) > self.cache_size:
             raise InputError(
                 f"storage.cache_size is too small: step {step} needs {size} bytes for its {sum(needed):,} rows "
-                f"on one shard, which has {self._cache_size}. Steps vary, so set "
-                f"storage.cache_size={format_size(size * 1.25)} or more, or lower train.batch_size."
+                f"on one shard, which has {self.cache_size}. Steps vary, so set "
+                f"storage.cache_size={format_size(size * 1.25)} or more, or give a step fewer samples."
             )
+
+    def _make_room(self, step: int, needed: list[int]) -> None:
+        """Divide the cache among the banks on the first step, and again if one's share proves too small."""
+        if all(rows <= cache.tier.slots.capacity for rows, cache in zip(needed, self.caches, strict=True)):
+            return
+        self.check_room(step, needed)
+        banks = [cache.bank for cache in self.caches]
         while self._in_flight:
             self._release_oldest()
         for cache in self.caches:
             cache.empty()
         try:
             for cache, capacity in zip(
-                self.caches, divide_cache(self._cache_size, banks, needed, self._reuse), strict=True
+                self.caches, divide_cache(self.cache_size, banks, needed, self._reuse), strict=True
             ):
                 cache.resize(capacity)
         except (OSError, torch.OutOfMemoryError):
             raise InputError(
-                f"A cache of {format_size(self._cache_size)} does not fit in memory. Lower storage.cache_size."
+                f"A cache of {format_size(self.cache_size)} does not fit in memory. Lower storage.cache_size."
             ) from None
 
-    def begin(self, prefetched: Prefetched) -> None:
-        """Settles which of the step's ids have a row. Only now, so that the lookahead has no say in it."""
+    def begin(self, prefetched: Prefetched, count: bool = True) -> None:
+        """Settle which of the step's ids have a row. It waits for the step's turn, so the lookahead has no say in it.
+
+        Without `count`, the ids have been counted for admission before, and each lookup has the result.
+        """
         for cache, guarded, lookup in zip(self.caches, self._guarded, prefetched.lookups, strict=True):
             if not guarded and cache.store.expired_through < 0:
                 continue
             rows, steps = lookup.rows, cache.tier.steps[lookup.slots]
-            without_row, admitted = cache.is_absent(steps), np.ones(len(rows), bool)
+            without_row = cache.is_absent(steps)
+            admitted = np.ones(len(rows), bool) if lookup.admitted is None else lookup.admitted
             stale, counts = without_row & (steps != UNTRAINED), np.bincount(rows.row_of_id) if guarded else steps
             for table in guarded:
                 asking = np.flatnonzero(without_row & (rows.tables == table))
-                admitted[asking], stale[asking] = self.admissions[table].admit(rows.ids[asking], counts[asking]), True
+                stale[asking] = True
+                if count:
+                    admitted[asking] = self.admissions[table].admit(rows.ids[asking], counts[asking])
             if stale.any():
                 cache.renew(lookup.slots[stale], admitted[stale])
             lookup.admitted = None if admitted.all() else admitted
 
-    def update(self, prefetched: Prefetched, scale: torch.Tensor | float, lr_factor: float) -> None:
-        """Applies the gradients that the step's lookups have accumulated, and frees its rows for eviction."""
+    def update(self, prefetched: Prefetched, step: int, scale: torch.Tensor | float, lr_factor: float) -> None:
+        """Apply the gradients that the step's lookups have accumulated, times `scale`, and release the step."""
         compute = self.backend.streams.compute
         for cache, lookup in zip(self.caches, prefetched.lookups, strict=True):
-            if not cache.bank.frozen:
-                slots, device_slots, gradients, noise = lookup.learning
-                cache.tier.before_change(slots)
-                rows = cache.tier.weights, cache.tier.state, device_slots, gradients
-                update = Update(cache.bank.embedding, prefetched.step, scale, lr_factor, noise)
-                compute.run(functools.partial(self.backend.update, *rows, update))
-                cache.mark_trained(slots, prefetched.step)
+            if cache.bank.frozen:
+                continue
+            slots, device_slots, gradients, chosen = lookup.learning
+            noise = None
+            if cache.bank.layout.dtype != "float32":
+                keys = lookup.rows.tables[chosen], lookup.rows.ids[chosen]
+                noise = compute.upload(self.initializer.noise(*keys, step))
+            cache.tier.before_change(slots)
+            rows = cache.tier.weights, cache.tier.state, device_slots, gradients
+            update = Update(cache.bank.embedding, step, scale, lr_factor, noise)
+            compute.run(functools.partial(self.backend.update, *rows, update))
+            cache.mark_trained(slots, step)
+        self.release(prefetched)
+
+    def release(self, prefetched: Prefetched) -> None:
+        """Free a step's rows for eviction, and add its traffic to the counters."""
+        for load in prefetched.loads:
+            load.result()
         for name, counts in prefetched.counts.items():
             self._counts[name] += counts
-        prefetched.trained.set_result(compute.record_event())
+        prefetched.released.set_result(self.backend.streams.compute.record_event())
 
     def snapshot(self, since: int) -> list[Snapshot]:
-        """The rows trained after `since`. Call it between steps: prefetch moves rows, but changes none."""
+        """Capture the rows trained after `since`. Call it between steps: prefetch moves rows, but changes none."""
         with self._moving:
             self._see_every_update()
             return [cache.snapshot(since) for cache in self.own_caches]
 
-    def look_up(self, lookups: list[Lookup]) -> None:
-        """Gives them copies of the rows, for scoring: nothing in the shard changes, and unknown ids give zeros."""
-        self._see_every_update()
-        for cache, lookup in zip(self.caches, lookups, strict=True):
-            weights = widen(cache.peek(lookup.rows.tables, lookup.rows.ids)["weights"], cache.bank.layout.dtype)
+    def look_up(self, lookups: list[Lookup], first_values: bool = False) -> None:
+        """Give the lookups copies of their rows, and change nothing in the shard. Later steps may be prefetched.
+
+        An id without a row gives zeros. With `first_values`, it gives what training would start it with, unless its
+        table is frozen or has to admit it first.
+        """
+        with self._moving:
+            for load in self._loads:
+                load.result()
+            self._see_every_update()
+            found = [cache.peek(x.rows.tables, x.rows.ids) for cache, x in zip(self.caches, lookups, strict=True)]
+        for cache, lookup, records in zip(self.caches, lookups, found, strict=True):
+            if first_values and not cache.bank.frozen:
+                new = cache.is_absent(records["step"]) & ~np.isin(records["table"], list(self.admissions))
+                cache.initialise(records, np.flatnonzero(new))
+            weights = widen(records["weights"], cache.bank.layout.dtype)
             lookup.resolve(self.backend.streams.rows.upload(weights), np.arange(len(weights)))
 
     def _see_every_update(self) -> None:
         self.backend.streams.rows.wait_event(self.backend.streams.compute.record_event())
 
     def counters(self) -> np.ndarray:
-        """Totals so far: [COUNTERS, tables]."""
+        """Return the totals so far: [COUNTERS, tables]."""
         counts = {name: x if name == "lookups" else x * self._own_tables for name, x in self._counts.items()}
         counts["rows"] = sum((cache.census.rows for cache in self.own_caches), np.zeros_like(counts["lookups"]))
         counts["ssd_read_bytes"] = np.sum([cache.store.read_bytes for cache in self.caches], axis=0)
@@ -233,7 +268,7 @@ class Shard:
         return np.bincount(tables, minlength=len(self._config.tables))
 
     def cancel(self) -> None:
-        """Ends a prefetch that waits for a step which will never be trained."""
+        """End a prefetch that waits for a step which will never be trained."""
         self._cancelled = True
 
     def close(self) -> None:

@@ -28,7 +28,7 @@ class _Needs(NamedTuple):
 
 def check_fit(forecast: Forecast, machines: Sequence[Machine], saved_bytes: int) -> tuple[str | None, list[str]]:
     """Why to refuse the run, if it does not fit with the fewest rows that its sample allows, and what may not fit."""
-    if not forecast.plan.config.storage.check_fit:
+    if not forecast.config.storage.check_fit:
         return None, []
     certain, likely = find_shortfalls(forecast, machines, saved_bytes)
     advice = "These figures come from a sample of the data; storage.check_fit=false trains in spite of them."
@@ -40,10 +40,8 @@ def find_shortfalls(forecast: Forecast, machines: Sequence[Machine], saved_bytes
     profile = forecast.profile
     shares = np.minimum(profile.fewest_rows(forecast.samples) / np.maximum(forecast.used, 1e-9), 1)
     # The forecast has a row for every id, so it sets no lower bound where rows are turned away or expire.
-    shares *= [
-        table.admit_after == 1 and not table.expire_after_steps for table in forecast.plan.config.tables.values()
-    ]
-    fewest = Forecast(forecast.plan, replace(profile, popularity=profile.popularity * shares[:, None]))
+    shares *= [table.admit_after == 1 and not table.expire_after_steps for table in forecast.config.tables.values()]
+    fewest = Forecast(forecast.config, forecast.plan, replace(profile, popularity=profile.popularity * shares[:, None]))
     certain = [*_cache_shortfalls(forecast, machines), *_shortfalls(fewest, machines, saved_bytes, "at least")]
     return certain, list(_shortfalls(forecast, machines, saved_bytes, "about"))
 
@@ -51,7 +49,7 @@ def find_shortfalls(forecast: Forecast, machines: Sequence[Machine], saved_bytes
 def _cache_shortfalls(forecast: Forecast, machines: Sequence[Machine]) -> Iterator[str]:
     """Only a clear one: the first step finds the exact need."""
     needs = [forecast.step_bytes(rank) for rank in range(len(machines))]
-    for need, size in sorted(zip(needs, cache_sizes(forecast.plan.config, machines), strict=True), reverse=True):
+    for need, size in sorted(zip(needs, cache_sizes(forecast.config.storage, machines), strict=True), reverse=True):
         if need > _STEP_MARGIN * size.device:
             yield (
                 f"storage.cache_size is too small: a step needs about {format_size(need)} on one shard, which has "
@@ -76,7 +74,7 @@ def _needs(forecast: Forecast, rank: int, size: CacheSize) -> _Needs:
 
 def _shortfalls(forecast: Forecast, machines: Sequence[Machine], saved_bytes: int, how: str) -> Iterator[str]:
     """`saved_bytes` of checkpoints are in `run.dir` already."""
-    config, rows = forecast.plan.config, forecast.rows(forecast.used)
+    config, rows = forecast.config, forecast.rows(forecast.used)
     checkpoint = max(rows @ forecast.whole_bytes - saved_bytes, 0)
     run_free, run_disk = (np.inf, None) if is_uri(config.run_dir) else disk_at(config.run_dir)
     if checkpoint > run_free:
@@ -85,7 +83,7 @@ def _shortfalls(forecast: Forecast, machines: Sequence[Machine], saved_bytes: in
             f"{config.run_dir} has {format_size(run_free)} free. Choose a larger disk or an object store."
         )
     memory, disk = dict.fromkeys(machines, 0.0), dict.fromkeys(machines, 0.0)  # Each under the first rank to use it.
-    for rank, (machine, size) in enumerate(zip(machines, cache_sizes(config, machines), strict=True)):
+    for rank, (machine, size) in enumerate(zip(machines, cache_sizes(config.storage, machines), strict=True)):
         needs = _needs(forecast, rank, size)
         host = next(other for other in machines if other.host == machine.host)
         store = next(other for other in machines if (other.host, other.disk_id) == (machine.host, machine.disk_id))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..config import Config
 from ..embedding.banks import Reuse, divide_cache
 from ..sharding.plan import ShardingPlan
 from ..storage.store import MAX_RECORDS_PER_ROW, MIN_SEGMENT_BYTES
@@ -24,10 +25,10 @@ class Traffic:
 
 
 class Forecast:
-    """Arrays are [tables]."""
+    """Predicts the rows, cache traffic and disk use of the run that `config` describes. Arrays are [tables]."""
 
-    def __init__(self, plan: ShardingPlan, profile: Profile) -> None:
-        self.plan, self.profile, config = plan, profile, plan.config
+    def __init__(self, config: Config, plan: ShardingPlan, profile: Profile) -> None:
+        self.config, self.plan, self.profile = config, plan, profile
         self.steps, self._batch = config.train.steps(profile.samples), min(config.train.batch_size, profile.samples)
         self.samples = min(self.steps * self._batch, profile.samples * config.train.epochs)
         layouts = {table: bank.layout for bank in plan.banks for table in bank.tables.tolist()}

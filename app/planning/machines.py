@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..config import Config
+from ..config.storage import StorageConfig
 from ..embedding.banks import CacheSize
 from ..filesystems import nearest_existing
 from ..sharding.plan import Topology
@@ -28,8 +29,9 @@ class Machine:
     disk_id: int
 
     @staticmethod
-    def here(config: Config, host: str, is_shard: bool, device: torch.device) -> "Machine":
-        scratch = config.scratch_dir if is_shard else tempfile.gettempdir()
+    def here(host: str, scratch: str | None, device: torch.device) -> "Machine":
+        """Measure this machine. `scratch` is the folder for a shard's rows, or None on a rank that has no shard."""
+        scratch = scratch or tempfile.gettempdir()
         gpu, gpu_memory = None, None
         if device.type == "cuda":
             index = torch.cuda.current_device() if device.index is None else device.index
@@ -41,8 +43,8 @@ def like_this_machine(config: Config, hosts: int, device: torch.device) -> tuple
     """The most workers, and the shard actors, spread evenly over hosts that each have what this one has free."""
     counts = config.cluster.max_workers, config.cluster.shard_actors
     topology = Topology(tuple(f"host {i * hosts // count}" for count in counts for i in range(count)), counts[1])
-    kinds = {is_shard: Machine.here(config, "", is_shard, device) for is_shard in (False, True)}
-    machines = (replace(kinds[rank in topology.shards], host=host) for rank, host in enumerate(topology.hosts))
+    shard, worker = Machine.here("", config.scratch_dir, device), Machine.here("", None, device)
+    machines = (replace(shard if i in topology.shards else worker, host=host) for i, host in enumerate(topology.hosts))
     return topology, [replace(each, gpu=each.gpu and f"GPU {rank}") for rank, each in enumerate(machines)]
 
 
@@ -51,9 +53,9 @@ def disk_at(path: str) -> tuple[int, int]:
     return shutil.disk_usage(nearest).free, nearest.stat().st_dev
 
 
-def cache_sizes(config: Config, machines: Sequence[Machine]) -> list[CacheSize]:
-    """Unless it is set, a cache takes a third of what is free, shared among the ranks on that GPU or host."""
-    storage, sizes = config.storage, []
+def cache_sizes(storage: StorageConfig, machines: Sequence[Machine]) -> list[CacheSize]:
+    """Return each rank's cache size. The default is a third of what is free, shared by the ranks on a GPU or host."""
+    sizes = []
     hosts, gpus = Counter(machine.host for machine in machines), Counter((each.host, each.gpu) for each in machines)
     for machine in machines:
         device = host = machine.memory // hosts[machine.host] // 3

@@ -21,7 +21,7 @@ class Costs:
     def __init__(self, config: Config, topology: Topology, profile: Profile) -> None:
         tables, self._ranks = list(config.tables.values()), len(topology.hosts)
         dims, bags = np.array([[table.dim, len(table.features)] for table in tables]).T
-        widths = [row_layout(config.embedding_of(t), t.dim, t.frozen).whole.itemsize for t in tables]
+        widths = [row_layout(config.sparse.embedding_of(t), t.dim, t.frozen).whole.itemsize for t in tables]
         self.bytes = np.maximum(profile.rows_by_rate(profile.samples).sum(axis=1), profile.pretrained) * widths
         self._lookups, self._bags = profile.lookups * dims[:, None], _BAG_COST * bags * dims
         self._rows = _ROW_COST * dims * profile.step_rows / config.train.batch_size
@@ -84,4 +84,6 @@ def make_plan(config: Config, topology: Topology, profile: Profile) -> ShardingP
 
     thresholds = {int((sizes > above).sum()): above for above in _SPLIT_ABOVE}
     plans = map(arrange, thresholds.values())
-    return ShardingPlan(config, topology, min(plans, key=lambda places: costs.loads(places).max(axis=0) @ weights))
+    return ShardingPlan(
+        config.sparse, topology, min(plans, key=lambda places: costs.loads(places).max(axis=0) @ weights)
+    )

@@ -25,7 +25,8 @@ class Replay:
     def __init__(self, forecast: Forecast, groups: Sequence[RowGroup], sizes: int) -> None:
         self._forecast, plan, profile = forecast, forecast.plan, forecast.profile
         config = replace(
-            plan.config, cluster=replace(plan.config.cluster, shard_actors=0, shard_labels={}, shard_resources={})
+            forecast.config,
+            cluster=replace(forecast.config.cluster, shard_actors=0, shard_labels={}, shard_resources={}),
         )
         ids = config.train.batch_size * (profile.lookups.sum() + len(config.features))
         budget = min(_MOST_IDS / ids, _MOST_STEPS, _MOST_CACHE_STEPS / (sizes * plan.ranks * len(plan.banks)))

@@ -39,7 +39,7 @@ def plan_run(config: Config, hosts: int = 1) -> dict[str, Any]:
     plan = make_plan(config, topology, profile)  # From the sample that `embank train` takes.
     if profile.sampled < profile.samples:
         profile = take_profile(config, groups, pretrained, _CLOSER_LOOK * SAMPLE_IDS)
-    forecast = Forecast(plan, profile)
+    forecast = Forecast(config, plan, profile)
     report = _describe(forecast, Replay(forecast, groups, len(_REPLAYED_CURVE) + 1), machines, _REPLAYED_CURVE)
     certain, likely = find_shortfalls(forecast, machines, saved_bytes=0)
     return report | {"fits": not certain, "advice": (certain or likely)[:1] or [_advice(report)]}
@@ -65,12 +65,12 @@ def _describe(
     forecast: Forecast, replay: Replay | _NoReplay, machines: Sequence[Machine], curve: Sequence[float]
 ) -> dict[str, Any]:
     plan, ranks = forecast.plan, range(forecast.plan.ranks)
-    sizes, rows = cache_sizes(plan.config, machines), forecast.rows(replay.used)
+    sizes, rows = cache_sizes(plan.config.storage, machines), forecast.rows(replay.used)
     traffic = [replay.traffic(rank, sizes[rank].device) for rank in ranks]
     below = [replay.traffic(rank, sum(sizes[rank])) if sizes[rank].host else traffic[rank] for rank in ranks]
     ssd = np.array([forecast.ssd_bytes(rank, below[rank]) for rank in ranks])  # [ranks, tables]
     cached = np.sum([part.cached_rows for part in traffic], axis=0) * forecast.row_bytes
-    work = Costs(plan.config, plan.topology, forecast.profile).loads(plan.places)
+    work = Costs(forecast.config, plan.topology, forecast.profile).loads(plan.places)
     *table_rates, all_rates = _hit_rates(forecast, replay, traffic, curve)
     return {
         "version": VERSION,

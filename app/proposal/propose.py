@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..config.data import MAX_VECTOR
-from ..config.schema import MAX_TABLES
+from ..config.sparse import MAX_TABLES
 from ..errors import InputError
 from .labels import propose_label
 from .proposal import Proposal

@@ -15,35 +15,35 @@ from .plan import ShardingPlan
 
 
 class InputDist:
-    """A destination is one bank on one shard, numbered `shard * banks + bank`."""
+    """Routes one rank's ids. A destination is one bank on one shard, numbered `shard * banks + bank`."""
 
-    def __init__(self, plan: ShardingPlan, process_group: ProcessGroup) -> None:
-        self._process_group, self._trainers = process_group, plan.topology.trainers
-        self._banks = plan.banks_on(process_group.rank)
+    def __init__(self, plan: ShardingPlan, rank: int) -> None:
+        self._rank, self._trainers = rank, plan.topology.trainers
+        self._banks = plan.banks_on(rank)
         self._tables = [bank.tables for bank in self._banks]
         features = plan.config.features
         self._table_of = np.array([feature.table_number for feature in features])
-        self._owners = plan.owners(process_group.rank)
+        self._owners = plan.owners(rank)
         self._bank_of = np.zeros(len(features), np.int64)
         self._column_on = np.zeros((len(features), plan.ranks), np.int64)
         widths = []
         for shard in range(plan.ranks):
             for bank_number, bank in enumerate(plan.banks_on(shard)):
-                stays_home = bank.replicated and shard != process_group.rank
+                stays_home = bank.replicated and shard != rank
                 served = [] if stays_home else bank.columns
                 self._bank_of[served], self._column_on[served, shard] = bank_number, np.arange(len(served))
                 widths.append(len(served))
         self._widths = np.array(widths)
 
-    def route(self, ids: Jagged, layout: MicroBatchLayout) -> list[Bags]:
-        """Takes this rank's samples. Returns, for each bank, its shard's part of all samples, in step order.
+    def route(self, ids: Jagged, layout: MicroBatchLayout, process_group: ProcessGroup) -> list[Bags]:
+        """Exchange this rank's ids. Return, for each bank, its shard's part of all ranks' samples, in step order.
 
         A replicated bank keeps this rank's bags. Ranks swap its distinct rows instead, since each updates them all.
         """
         parts, banks, rank = (
             [ids] if len(self._widths) == 1 else self._split(ids),
             len(self._banks),
-            self._process_group.rank,
+            self._rank,
         )
         own = parts[rank * banks : (rank + 1) * banks]
         copied = {i: Distinct.of(own[i], self._tables[i]) for i, bank in enumerate(self._banks) if bank.replicated}
@@ -53,10 +53,8 @@ class InputDist:
                 return parts[shard * banks + bank].arrays()
             return [keys if shard in self._trainers else keys[:0] for keys in (copied[bank].tables, copied[bank].ids)]
 
-        outgoing = [
-            [x for bank in range(banks) for x in message(shard, bank)] for shard in range(self._process_group.size)
-        ]
-        received, result = list(map(iter, self._process_group.all_to_all_arrays(outgoing))), []
+        outgoing = [[x for bank in range(banks) for x in message(shard, bank)] for shard in range(process_group.size)]
+        received, result = list(map(iter, process_group.all_to_all_arrays(outgoing))), []
         for bank in range(banks):
             arrays = [list(itertools.islice(inbox, len(message(rank, bank)))) for inbox in received]
             if bank in copied:
@@ -84,14 +82,14 @@ class InputDist:
 
 
 def _in_step_order(arrays: Sequence[Sequence[np.ndarray]], features: int, layout: MicroBatchLayout) -> Jagged:
-    shares = [
+    local_batches = [
         Jagged.from_arrays(part, size, features) for part, size in zip(arrays, layout.sizes.sum(axis=0), strict=True)
     ]
-    if len(shares) == 1 or layout.num_micro_batches == 1:
-        return Jagged.concat(shares)
-    rounds = itertools.product(range(layout.num_micro_batches), enumerate(shares))
+    if len(local_batches) == 1 or layout.num_micro_batches == 1:
+        return Jagged.concat(local_batches)
+    order = itertools.product(range(layout.num_micro_batches), enumerate(local_batches))
     return Jagged.concat(
-        [share.slice(*layout.range_in_local_batch(micro_batch, rank)) for micro_batch, (rank, share) in rounds]
+        [own.slice(*layout.range_in_local_batch(micro_batch, rank)) for micro_batch, (rank, own) in order]
     )
 
 
@@ -108,7 +106,7 @@ def _address(
     routed_lengths: np.ndarray,
     counts: np.ndarray,
 ) -> np.ndarray:
-    """Each id's destination. Also counts the ids of every destination, and of every bag there."""
+    """Return each id's destination. Also count the ids of every destination, and of every bag there."""
     shards = column_on.shape[1]
     banks = len(widths) // shards
     destinations, start = np.empty(len(values), np.int32), 0

@@ -21,7 +21,7 @@ class OutputDist:
 
     def __init__(self, plan: ShardingPlan, process_group: ProcessGroup, device: torch.device) -> None:
         self._process_group, rank = process_group, process_group.rank
-        self._wire = getattr(torch, plan.config.train.wire_dtype)
+        self._wire = getattr(torch, plan.config.wire_dtype)
         self._wire_back = torch.float32 if self._wire == torch.float32 else torch.bfloat16  # float16 would underflow.
         self._travelling = [i for i, bank in enumerate(plan.banks) if not bank.replicated and process_group.size > 1]
         banks = [plan.banks[i] for i in self._travelling]

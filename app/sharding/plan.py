@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..config import Config
+from ..config import SparseConfig
 from ..embedding.banks import Bank, banks_of
 from ..kernels.hashing import PARTITIONS
 
@@ -52,7 +52,7 @@ class TablePlacement:
 
 @dataclass(frozen=True)
 class ShardingPlan:
-    config: Config
+    config: SparseConfig
     topology: Topology
     places: list[TablePlacement]
     """One for each table."""

@@ -13,7 +13,7 @@ from ..checkpoint.archive import Archive, Attempt
 from ..checkpoint.folder import Folder
 from ..checkpoint.manifest import Ancestry, History, Manifest
 from ..checkpoint.mirror import Mirror
-from ..checkpoint.restore import Origin
+from ..checkpoint.restore import SavedRows
 from ..checkpoint.resumable import check_settings
 from ..checkpoint.saver import Lineage, Saver
 from ..distributed.process_group import ProcessGroup, World
@@ -37,12 +37,12 @@ class TrainerHooks:
 
 
 class Checkpointer:
-    """Making one is a collective, which begins an attempt."""
+    """Finds the checkpoint to go on from, and starts saves. The constructor begins an attempt, as a collective."""
 
     def __init__(
-        self, job: Job, plan: ShardingPlan, world: World, host: TrainerHooks, emit: Callable[[Event], None]
+        self, job: Job, plan: ShardingPlan, world: World, hooks: TrainerHooks, emit: Callable[[Event], None]
     ) -> None:
-        self._config, self._host, self._emit, self._first = job.config.checkpoint, host, emit, world.rank == 0
+        self._config, self._hooks, self._emit, self._first = job.config.checkpoint, hooks, emit, world.rank == 0
         self._archive = Archive(Folder(job.config.run_dir, job.config.cluster.timeout_seconds))
         process_group, choice = ProcessGroup(world, "checkpoint"), None
         if self._first:
@@ -55,18 +55,18 @@ class Checkpointer:
             self.resumed = self._archive.manifest(names[0]) if names else None
         if self.resumed:
             check_settings(job.settings, self.resumed.settings, job.config.run_dir)
-        self.origin, self.history, descent = None, History(), Ancestry()
+        self.saved_rows, self._origin, self.history, ancestry = None, self.resumed, History(), Ancestry()
         self._anew = job.warm_start.anew if job.warm_start and not self.resumed else []
         if self.resumed:
-            self.origin = Origin(self._archive, self.resumed, list(job.config.tables), host.mirror)
-            self.history, descent = self.resumed.history, self.resumed.descent
+            self.saved_rows = SavedRows.of(self._archive, self.resumed, list(job.config.tables), hooks.mirror)
+            self.history, ancestry = self.resumed.history, self.resumed.descent
         elif warm := job.warm_start:
             source = Archive(Folder(warm.location, job.config.cluster.timeout_seconds))
-            self.origin = Origin(source, warm.manifest, warm.tables)
-            self.history, descent = warm.history, warm.descent(job.config)
-        self.first_step = descent.first_step
-        lineage = Lineage(attempt, job.settings, job.data, job.config, descent)
-        self._saver = Saver(self._archive, lineage, self.resumed, process_group, host.mirror, self._committed)
+            self.saved_rows, self._origin = SavedRows.of(source, warm.manifest, warm.tables), warm.manifest
+            self.history, ancestry = warm.history, warm.descent(job.config)
+        self.first_step = ancestry.first_step
+        lineage = Lineage(attempt, job.settings, job.data, job.config, ancestry)
+        self._saver = Saver(self._archive, lineage, self.resumed, process_group, hooks.mirror, self._committed)
         self._saved_at = 0.0
         self.world_sizes: list[int] = []
         if self._first:
@@ -79,30 +79,31 @@ class Checkpointer:
             emit(Started(past.step, past.samples, past.losses, past.tables, workers, shards, places, self.first_step))
 
     def restore_dense(self, dense: DenseModel) -> None:
-        if origin := self.origin:
-            with origin.archive.explaining_damage():
-                content = origin.archive.read_whole(origin.manifest.dense)
-            optimizer = origin.manifest.settings["train.optimizer"]
+        """Load the dense model from the checkpoint that this attempt begins with, if there is one."""
+        if self._origin and self.saved_rows:
+            with self.saved_rows.explaining_damage():
+                content = Archive(self.saved_rows.folder).read_whole(self._origin.dense)
+            optimizer = self._origin.settings["train.optimizer"]
             dense.load(content, optimizer, strict=self.resumed is not None, anew=self._anew)
 
     def start_clock(self) -> None:
         self._saved_at = time.monotonic()
 
     def is_planned(self, step: int) -> bool:
-        """Such a save waits for the one before it."""
+        """Return whether `checkpoint.every_steps` asks for a save, which then waits for the one before it."""
         return self._config.every_steps is not None and step % self._config.every_steps == 0
 
     def is_due(self) -> bool:
-        """By time or on request, once the last save has ended. Only the first rank decides."""
+        """Return whether the time or a request calls for a save, and none is under way. The first rank decides."""
         busy, seconds = self._saver.is_busy(), self._config.every_seconds
         late = seconds is not None and time.monotonic() - self._saved_at >= seconds
-        return self._first and not busy and (late or self._host.save.is_set())
+        return self._first and not busy and (late or self._hooks.save.is_set())
 
     def should_stop(self) -> bool:
-        return self._first and self._host.stop.is_set()
+        return self._first and self._hooks.stop.is_set()
 
     def save(self, history: History, shard: Shard, dense: DenseModel | None) -> None:
-        self._host.save.clear()
+        self._hooks.save.clear()
         self._saver.start(history, shard, dense.save() if self._first and dense else b"")
         self._saved_at = time.monotonic()
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoint.dense_file import join_dense, split_dense
-from ..config import Config
+from ..config.schema import TrainConfig
 from ..distributed.process_group import ProcessGroup
 from ..errors import InputError
 from ..kernels.hashing import derive_seed
@@ -22,15 +22,21 @@ _OPTIMIZERS: dict[str, Any] = {
 
 
 class DenseModel:
-    """`extras` is how many other numbers travel with the gradients."""
+    """The dense model and its optimizer on one rank. `extras` other numbers are all-reduced with its gradients."""
 
     def __init__(
-        self, model: nn.Module, config: Config, process_group: ProcessGroup, device: torch.device, extras: int
+        self,
+        model: nn.Module,
+        config: TrainConfig,
+        seed: int,
+        process_group: ProcessGroup,
+        device: torch.device,
+        extras: int,
     ) -> None:
-        self.model, self._autocast = model.to(device), config.train.autocast
-        self._forward = torch.compile(model) if config.train.compile else model
+        self.model, self._autocast = model.to(device), config.autocast
+        self._forward = torch.compile(model) if config.compile else model
         self._batch_norms = batch_norms(model)
-        self._process_group, self._device, self._seed = process_group, device, config.run.seed
+        self._process_group, self._device, self._seed = process_group, device, seed
         for tensor in (*model.parameters(), *model.buffers()):
             process_group.broadcast(tensor)
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -48,16 +54,16 @@ class DenseModel:
         self._changes = _views(changes, self._at_step_start)
         for parameter, view in zip(self._parameters, _views(self._gradients, self._parameters), strict=True):
             parameter.grad = view
-        self._kind = kind = config.train.optimizer
+        self._kind = kind = config.optimizer
         self.optimizer: torch.optim.Optimizer | None = None
         if self._parameters:
             options: dict[str, Any] = {"fused": True} if kind in ("adam", "adamw") else {}
-            if config.train.weight_decay is not None:
-                options["weight_decay"] = config.train.weight_decay
-            self.optimizer = _OPTIMIZERS[kind](self._parameters, lr=config.train.lr, **options)
+            if config.weight_decay is not None:
+                options["weight_decay"] = config.weight_decay
+            self.optimizer = _OPTIMIZERS[kind](self._parameters, lr=config.lr, **options)
 
     def begin_micro_batch(self, step: int, micro_batch: int) -> None:
-        """Dropout depends on the micro-batch, not on the rank that happens to run it."""
+        """Seed torch, so that dropout depends on the micro-batch, not on the rank that happens to run it."""
         seed = derive_seed(self._seed, "dropout", step, micro_batch)
         torch.default_generator.manual_seed(seed)
         if self._device.type == "cuda":
@@ -65,14 +71,14 @@ class DenseModel:
 
     @torch.no_grad()
     def end_micro_batch(self, share_of_step: float) -> None:
-        """Each micro-batch sees the step's first buffers, such as batch statistics. Their changes are averaged."""
+        """Put back the step's first buffers, such as batch statistics, and add their change to the step's mean."""
         for name, before, change in zip(self._statistics, self._at_step_start, self._changes, strict=True):
             buffer = self.model.get_buffer(name)
             change += torch.where(buffer == before, 0, buffer - before) * share_of_step
             buffer.copy_(before)
 
     def logits(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
-        """float32 [samples, labels]."""
+        """Run the model, and return float32 [samples, labels]."""
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast):
             if len(dense) == 1 and self._batch_norms:
                 with taking_one_sample(self._batch_norms):
@@ -80,11 +86,11 @@ class DenseModel:
             return self._forward(dense, pooled).float().reshape(len(dense), -1)
 
     def reduce(self, extras: Sequence[Tensor | float]) -> tuple[Tensor, Tensor]:
-        """Sums over all ranks. Returns the summed extras and the gradients' squared norm."""
+        """Sum the gradients over all ranks. Return the summed extras and the gradients' squared norm."""
         for slot, extra in zip(self._extras, extras, strict=False):
             slot.add_(extra)  # Assigning a number would copy it from the host, and wait for the device.
         self._process_group.all_reduce(self._totals)
-        return self._extras.clone(), squared_norm(self._gradients)
+        return self._extras.clone(), torch.dot(self._gradients, self._gradients)
 
     @torch.no_grad()
     def update(self, scale: Tensor | float, lr: float) -> None:
@@ -99,13 +105,13 @@ class DenseModel:
         self._totals.zero_()
 
     def save(self) -> bytes:
-        """The model and its optimizer's state, as safetensors."""
+        """Return the model and its optimizer's state, as safetensors."""
         states = self.optimizer.state_dict()["state"] if self.optimizer else {}
         named = {f"optimizer/{key}/{self._names[i]}": x for i, state in states.items() for key, x in state.items()}
         return join_dense(self.model.state_dict(), named)
 
     def load(self, content: bytes, optimizer: str, strict: bool, anew: Collection[str] = ()) -> None:
-        """Loads what `save` wrote, but for the weights that start `anew`. The learning rate stays the config's."""
+        """Load what `save` wrote, but for the weights that start `anew`. The learning rate stays the config's."""
         tensors, left_out = load_model(self.model, content, strict, anew)
         for name, before in zip(self._statistics, self._at_step_start, strict=True):
             before.copy_(self.model.get_buffer(name))
@@ -123,7 +129,7 @@ class DenseModel:
 def load_model(
     model: nn.Module, content: bytes, strict: bool = True, anew: Collection[str] = ()
 ) -> tuple[dict[str, Tensor], list[str]]:
-    """Loads what `DenseModel.save` wrote. Returns the optimizer's tensors, and the model's that were left out.
+    """Load what `DenseModel.save` wrote. Return the optimizer's tensors, and the model's that were left out.
 
     Unless it is `strict`, it leaves out the weights that find no match, and those that start `anew`.
     """
@@ -138,11 +144,6 @@ def load_model(
             "Undo that to resume, or set another run.dir to train from the start."
         ) from None
     return of_optimizer, left_out
-
-
-def squared_norm(tensor: Tensor) -> Tensor:
-    flat = tensor.reshape(-1)
-    return torch.dot(flat, flat)
 
 
 def _views(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:

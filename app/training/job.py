@@ -107,7 +107,7 @@ def _name_run(
     archive: Archive, config: Config, settings: dict[str, Any], data: list[DataFile], warm: WarmStart | None
 ) -> str:
     """With no checkpoint yet, it is the same run as the last one here only if it computes the same steps."""
-    rules = [repr(config.embedding_of(table)) for table in config.tables.values()]
+    rules = [repr(config.sparse.embedding_of(table)) for table in config.tables.values()]
     ancestors = warm.manifest.descent.attempts if warm else []
     recipe = [[settings, *ancestors], [file.fingerprint for file in data], rules, repr(config.train)]
     digest = hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:12]

@@ -1,4 +1,4 @@
-"""What a step computes on one rank, which has a share of the samples, a shard of the rows, or both."""
+"""What a step computes on one rank, which has some of the samples, a shard of the rows, or both."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,65 +8,70 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from ..config import Config
 from ..distributed.process_group import ProcessGroup, World
 from ..embedding.shard import Shard
+from ..engine.sparse import SparseEngine
 from ..models.build import build_model
 from ..sharding.plan import ShardingPlan
 from .dense import DenseModel
-from .inputs import Step
-from .sparse import SparseModel
+from .feed import Step
 from .step_results import Totals
 
 _SQUARE = Totals._fields.index("square")
 
 
 class Learner:
-    """Making one is a collective. A rank without samples has no `dense`."""
+    """Trains and scores steps on one rank, with the `sparse` engine and the `dense` model.
+
+    The constructor is a collective. A shard actor has no samples, so its `dense` is None.
+    """
 
     def __init__(
-        self, plan: ShardingPlan, shard: Shard, world: World, process_group: ProcessGroup, device: torch.device
+        self, config: Config, plan: ShardingPlan, shard: Shard, world: World, process_group: ProcessGroup
     ) -> None:
-        self._config, self._shard, self._device = plan.config, shard, device
+        self._config, self._device = config.train, shard.backend.device
         self._world, self._process_group = world, process_group
         self.dense, trainers = None, None
         if world.has_samples:
-            trainers = (
-                ProcessGroup(replace(world, size=world.trainers), "dense") if world.shard_actors else process_group
-            )
-            self.dense = DenseModel(build_model(plan.config), plan.config, trainers, device, len(Totals._fields))
-        self._sparse = SparseModel(plan, process_group, trainers, device)
+            trainers = process_group
+            if world.shard_actors:
+                trainers = ProcessGroup(replace(world, size=world.trainers), "dense")
+            model, extras = build_model(config), len(Totals._fields)
+            self.dense = DenseModel(model, config.train, config.run.seed, trainers, self._device, extras)
+        self.sparse = SparseEngine(plan, shard, process_group, trainers)
 
     def train(self, step: Step, run: range, flags: Callable[[], tuple[bool, bool, bool]]) -> Tensor:
-        """One of the steps in `run`. Returns its Totals, which carry the `flags`. Nothing here waits for the device."""
-        assert step.prefetched is not None
-        stage, train, embedding = self._world.stopwatch.stage, self._config.train, self._config.embedding
+        """Train one of the steps in `run`, and return its Totals, with the `flags`. Nothing waits for the device."""
+        stage, train, embedding = self._world.stopwatch.stage, self._config, self.sparse.plan.config.embedding
         progress = run.index(step.number) + 1, len(run)
 
-        self._shard.begin(step.prefetched)
+        self.sparse.begin(step)
         loss = torch.zeros((), device=self._device)
-        for micro_batch in range(step.num_micro_batches):  # Of one micro-batch on each worker.
+        for micro_batch in range(step.num_micro_batches):
             with stage("pool"):
-                sums = [bank.requires_grad_() for bank in self._sparse.pool(step, micro_batch)]
+                sums = [bank.requires_grad_() for bank in self.sparse.pool(step, micro_batch)]
             with stage("dense"):
                 loss += self._forward_and_backward(step, micro_batch, sums)
             with stage("accumulate"):
-                self._sparse.accumulate(step, micro_batch, sums)
+                self.sparse.accumulate(step, micro_batch, [bank.grad for bank in sums])
 
         with stage("update"):
-            totals = self._reduce(Totals(loss, self._sparse.reduce(step), *flags()))
+            self.sparse.reduce(step)
+            totals = self._reduce(Totals(loss, self.sparse.squared_norm(step), *flags()))
             scale = 1.0 if train.clip_norm is None else (train.clip_norm / totals[_SQUARE].sqrt()).clamp(max=1)
-            self._shard.update(step.prefetched, scale, embedding.schedule.factor(*progress))
+            self.sparse.update(step, scale, embedding.schedule.factor(*progress))
             if self.dense:
                 self.dense.update(scale, train.lr * train.schedule.factor(*progress))
         return totals
 
     @torch.no_grad()
     def score(self, step: Step) -> np.ndarray:
-        """The logits of this rank's samples. It changes nothing."""
+        """Return the logits of this rank's samples. It changes nothing."""
         logits = np.empty_like(step.local_batch.batch.labels)
         for micro_batch in range(step.num_micro_batches):
             start, stop = step.layout.range_in_local_batch(micro_batch, self._world.rank)
-            sums = self._sparse.pool(step, micro_batch)
+            sums = self.sparse.pool(step, micro_batch)
             if start < stop:
                 logits[start:stop] = self._logits(step, micro_batch, sums).cpu().numpy()
         return logits
@@ -76,7 +81,7 @@ class Learner:
             self.dense.model.train(training)
 
     def _forward_and_backward(self, step: Step, micro_batch: int, sums: list[Tensor]) -> Tensor | float:
-        """Returns the micro-batch's part of the step's loss."""
+        """Run the dense model, and return the micro-batch's part of the step's loss."""
         layout, rank = step.layout, self._world.rank
         start, stop = layout.range_in_local_batch(micro_batch, rank)
         if not self.dense or start == stop:
@@ -93,10 +98,10 @@ class Learner:
     def _logits(self, step: Step, micro_batch: int, sums: list[Tensor]) -> Tensor:
         assert self.dense is not None
         dense = step.dense[slice(*step.layout.range_in_local_batch(micro_batch, self._world.rank))]
-        return self.dense.logits(dense, self._sparse.by_feature(step, micro_batch, sums))
+        return self.dense.logits(dense, self.sparse.by_feature(step, micro_batch, sums))
 
     def _reduce(self, own: Totals) -> Tensor:
-        """Sums the dense gradients, and the totals with them."""
+        """All-reduce the dense gradients, and the totals with them."""
         if self.dense and not self._world.shard_actors:
             totals, square = self.dense.reduce(own)
             totals[_SQUARE].add_(square)

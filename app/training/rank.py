@@ -37,8 +37,8 @@ def open_trainer(job: Job, world: World, device: torch.device, host: TrainerHook
             if outlook:
                 host.emit(Planned(outlook))
             folder = stack.enter_context(scratch_folder(Path(machines[rank].scratch)))
-            banks, size = forecast.plan.banks_on(rank), cache_sizes(config, machines)[rank]
-            shard = Shard(config, banks, forecast.reuse(rank), folder, size, device, first=rank == 0)
+            banks, size = forecast.plan.banks_on(rank), cache_sizes(config.storage, machines)[rank]
+            shard = Shard(config.sparse, banks, forecast.reuse(rank), folder, size, device, first=rank == 0)
             stack.callback(shard.close)
             trainer = Trainer(job, forecast.plan, outlook, shard, world, device, host)
         yield trainer
@@ -59,10 +59,10 @@ def _explaining_out_of_memory(config: Config) -> Iterator[None]:
 def _plan(job: Job, world: World, device: torch.device) -> tuple[Forecast, list[Machine]]:
     """A collective. Every rank works out the same plan, and the first checks that it fits."""
     process_group = ProcessGroup(world, "plan")
-    here = Machine.here(job.config, world.host, world.rank >= world.first_shard, device)
+    here = Machine.here(world.host, job.config.scratch_dir if world.rank >= world.first_shard else None, device)
     machines = [Machine(**fields) for fields in process_group.all_gather_object(dataclasses.asdict(here))]
     topology = Topology(tuple(machine.host for machine in machines), world.shard_actors)
-    forecast = Forecast(make_plan(job.config, topology, job.profile), job.profile)
+    forecast = Forecast(job.config, make_plan(job.config, topology, job.profile), job.profile)
     refusal, doubts = check_fit(forecast, machines, job.saved_bytes) if world.rank == 0 else (None, [])
     if refusal := process_group.all_gather_object(refusal)[0]:
         raise InputError(refusal)

@@ -106,7 +106,7 @@ def check_local_machine(job: Job) -> None:
         raise InputError(f"{_shortfall(config, placement, nodes)} Lower cluster.workers, or {remedy}.")
     if not placement.gpu:
         topology, machines = like_this_machine(job.config, 1, torch.device("cpu"))
-        forecast = Forecast(make_plan(job.config, topology, job.profile), job.profile)
+        forecast = Forecast(job.config, make_plan(job.config, topology, job.profile), job.profile)
         if refusal := check_fit(forecast, machines, job.saved_bytes)[0]:
             raise InputError(refusal)
 

@@ -15,7 +15,7 @@ from tests.support.plain import first_value
 
 def config_of(seed=0, **tables):
     tables = {name: {"features": [name], **table} for name, table in tables.items()}
-    return build_config({"run": {"seed": seed}, "data": {"train": "unused", "label": "y"}, "tables": tables})
+    return build_config({"run": {"seed": seed}, "data": {"train": "unused", "label": "y"}, "tables": tables}).sparse
 
 
 def use(slots, ids):

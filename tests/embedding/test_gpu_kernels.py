@@ -19,7 +19,7 @@ OPTIMIZERS = ["sgd", "rowwise_adagrad", "adagrad", "partial_rowwise_adam", "adam
 
 def banks(*rules):
     tables = {f"t{i}": {"features": ["id"], **rule} for i, rule in enumerate(rules)}
-    return banks_of(build_config({"data": {"train": "unused", "label": "y"}, "tables": tables}))
+    return banks_of(build_config({"data": {"train": "unused", "label": "y"}, "tables": tables}).sparse)
 
 
 def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):

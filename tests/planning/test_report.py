@@ -88,11 +88,11 @@ def test_memory_sizes_the_cache_and_limits_the_state_that_is_not_offloaded(tmp_p
     def with_memory(size, *overrides):
         job = prepare_job(build_config(tree, [f"run.dir={tmp_path}/run", "cluster.workers=2", *overrides]))
         topology, machines = like_this_machine(job.config, 1, torch.device("cpu"))
-        forecast = Forecast(make_plan(job.config, topology, job.profile), job.profile)
+        forecast = Forecast(job.config, make_plan(job.config, topology, job.profile), job.profile)
         return forecast, [replace(machine, memory=size) for machine in machines]
 
     forecast, machines = with_memory(6 * 10**6)
-    assert cache_sizes(forecast.plan.config, machines) == [(10**6, 0)] * 2
+    assert cache_sizes(forecast.config.storage, machines) == [(10**6, 0)] * 2
     adam = "embedding.optimizer=adam", "storage.cache_size=100KiB"
     assert check_fit(*with_memory(10**6, *adam), saved_bytes=0) == (None, [])
     resident = with_memory(10**6, *adam, "embedding.offload_optimizer_state=false")

@@ -6,12 +6,12 @@ import time
 import pytest
 
 from app.data.reader import Reader
+from app.engine.pipeline import Pipeline
 from app.sharding.input_dist import InputDist
 from app.storage.log import LogReader
 from app.system.stopwatch import WAITS, Stopwatch
 from app.training.feed import Feed
 from app.training.learner import Learner
-from app.training.pipeline import Pipeline
 from app.training.trainer import Trainer
 from tests.support.clicks import click_config, write_clicks
 from tests.support.ranks import train

@@ -1,58 +1,77 @@
 """Writes rows to SSD before the first step, in chunks: restored or pretrained rows, then bulk init."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
-import torch
 
-from ..checkpoint.restore import restore_counters, restore_rows
+from ..checkpoint.restore import SavedRows, restore_counters, restore_rows
 from ..data.pretrained import read_pretrained
+from ..data.reading.groups import RowGroup
+from ..distributed.agreement import on_every_rank
 from ..distributed.process_group import ProcessGroup
 from ..embedding.cache import Cache
 from ..embedding.shard import Shard
 from ..errors import InputError
 from ..kernels.hashing import partitions_of
 from ..sharding.plan import ShardingPlan
-from ..storage.layout import UNTRAINED
+from ..storage.layout import PRETRAINED, UNTRAINED
 from ..storage.precision import narrow
 from ..system.stopwatch import Stopwatch
-from ..tracking.events import Preloading
-from .checkpointing import Checkpointer
-from .job import Job
 
 _DEFAULT_CHUNK_BYTES = 16 * 2**20
 _REPORT_SECONDS = 0.5
 
 
 class Preloader:
-    def __init__(
-        self, job: Job, plan: ShardingPlan, shard: Shard, process_group: ProcessGroup, checkpointer: Checkpointer
-    ) -> None:
-        self._checkpointer = checkpointer
-        self._job, self._plan, self._shard, self._process_group = job, plan, shard, process_group
-        self._tables = list(job.config.tables.items())
-        self._bulk_bytes = job.config.storage.bulk_init_chunk_size
+    """Fills a new shard.
 
-    def run(self, report: Callable[[Preloading], None], stopwatch: Stopwatch) -> None:
-        """Ranks meet twice a second to add up their progress, so that none waits long for another."""
+    Args:
+        saved: The rows to go on from, if any. A table that it does not give starts anew, at its step.
+        pretrained: The row groups of each table's `init_from`.
+        cell_rule: The version of the way in which their ids are spelled.
+    """
+
+    def __init__(
+        self,
+        plan: ShardingPlan,
+        shard: Shard,
+        process_group: ProcessGroup,
+        saved: SavedRows | None,
+        pretrained: Mapping[str, Sequence[RowGroup]],
+        cell_rule: int,
+    ) -> None:
+        self._plan, self._shard, self._process_group = plan, shard, process_group
+        self._saved, self._pretrained, self._cell_rule = saved, pretrained, cell_rule
+        self._restored, self._step = (saved.taken, saved.step) if saved else ({}, PRETRAINED)
+        self._tables = list(plan.config.tables.items())
+        self._bulk_bytes = plan.config.storage.bulk_init_chunk_size
+        self._written = 0
+
+    def run(self, report: Callable[[int, int], object], stopwatch: Stopwatch) -> None:
+        """Write this rank's rows, and `report` how many of all ranks' are done, of how many. It is a collective.
+
+        Ranks meet twice a second, so that none waits long for another.
+        """
         for cache in self._shard.caches:
-            cache.expire(self._checkpointer.history.step)
-        if origin := self._checkpointer.origin:
-            restore_counters(origin, self._plan, self._process_group.rank, self._shard)
+            cache.expire(self._step)
         total = sum(map(self._rows_to_write, range(len(self._tables))))
-        if not total:
-            return
-        chunks, written, working = self._chunks(), 0, True
+        chunks, working = self._chunks(), bool(total or self._saved)
         while working:
-            deadline = time.monotonic() + _REPORT_SECONDS
             with stopwatch.stage("preload"):
-                while (rows := next(chunks, None)) is not None:
-                    written += rows
-                    if time.monotonic() > deadline:
-                        break
-                done, working = self._process_group.all_reduce(torch.tensor([written, rows is not None])).tolist()
-            report(Preloading(done, total))
+                states = on_every_rank(self._process_group, "is loading rows", lambda: self._work_a_while(chunks))
+            working = any(busy for _, busy in states)
+            if total:
+                report(sum(written for written, _ in states), total)
+
+    def _work_a_while(self, chunks: Iterator[int]) -> tuple[int, bool]:
+        """Return the rows written so far, and whether there may be more."""
+        deadline = time.monotonic() + _REPORT_SECONDS
+        for rows in chunks:
+            self._written += rows
+            if time.monotonic() > deadline:
+                return self._written, True
+        return self._written, False
 
     def _owns(self, table: int, ids: np.ndarray) -> np.ndarray:
         rank = self._process_group.rank
@@ -64,23 +83,25 @@ class Preloader:
 
     def _rows_to_write(self, number: int) -> int:
         name = self._tables[number][0]
-        if name in self._checkpointer.history.tables:
-            return max(self._checkpointer.history.tables[name]["rows"], self._bulk_rows(number))
-        return max(sum(group.rows for group in self._job.pretrained.get(name, [])), self._bulk_rows(number))
+        if name in self._restored:
+            return max(self._restored[name], self._bulk_rows(number))
+        return max(sum(group.rows for group in self._pretrained.get(name, [])), self._bulk_rows(number))
 
     def _chunks(self) -> Iterator[int]:
-        if origin := self._checkpointer.origin:
-            yield from restore_rows(origin, self._plan, self._process_group.rank, self._shard)
+        if self._saved:
+            restore_counters(self._saved, self._plan, self._process_group.rank, self._shard)
+            yield from restore_rows(self._saved, self._plan, self._process_group.rank, self._shard)
         for cache in self._shard.caches:
             chunk = max(1, (self._bulk_bytes or _DEFAULT_CHUNK_BYTES) // cache.bank.layout.row_bytes)
             for number in np.unique(cache.bank.tables).tolist():
-                if self._tables[number][0] not in self._checkpointer.history.tables:
+                if self._tables[number][0] not in self._restored:
                     yield from self._load(cache, number, chunk)
                 yield from self._initialise(cache, number, chunk)
 
     def _load(self, cache: Cache, number: int, chunk: int) -> Iterator[int]:
         name, table = self._tables[number]
-        for all_ids, weights in read_pretrained(name, self._job.config, self._job.pretrained.get(name, []), chunk):
+        groups = self._pretrained.get(name, [])
+        for all_ids, weights in read_pretrained(name, self._plan.config, self._cell_rule, groups, chunk):
             mine = self._owns(number, all_ids)
             ids = all_ids[mine]
             tables, ordered = np.full(len(ids), number, np.int32), np.sort(ids)
@@ -89,8 +110,8 @@ class Preloader:
                 raise InputError(
                     f"{table.init_from} has the id {repeated[0]} more than once. Keep one row for each id."
                 )
-            _write(cache, tables, ids, weights[mine], step := self._checkpointer.first_step)
-            cache.census.add(tables, np.full(len(ids), step))
+            _write(cache, tables, ids, weights[mine], self._step)
+            cache.census.add(tables, np.full(len(ids), self._step))
             yield len(ids) * (cache in self._shard.own_caches)
 
     def _initialise(self, cache: Cache, number: int, chunk: int) -> Iterator[int]:
@@ -106,7 +127,7 @@ class Preloader:
 
 
 def _write(cache: Cache, tables: np.ndarray, ids: np.ndarray, weights: np.ndarray, step: int) -> None:
-    """The optimizer state starts at zero."""
+    """Store new rows, whose optimizer state starts at zero."""
     records = cache.bank.layout.blank(tables, ids)
     records["step"], records["weights"] = step, narrow(weights, cache.bank.layout.dtype)
     cache.store.write(records)

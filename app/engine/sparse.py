@@ -1,0 +1,159 @@
+"""The sparse half of a step, over all ranks: ids to shards, vectors back, and gradients to the rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..distributed.process_group import ProcessGroup
+from ..embedding.banks import Bank
+from ..embedding.lookup import Lookup
+from ..embedding.shard import Shard
+from ..models.pooled import Pooled
+from ..sharding.input_dist import InputDist
+from ..sharding.output_dist import OutputDist
+from ..sharding.plan import ShardingPlan
+from .step import SparseStep
+
+
+class SparseEngine:
+    """Takes steps through a rank's shard. Every rank calls the same methods in the same order.
+
+    `copy`, `route` and `prefetch` prepare a step, and each may run ahead on a thread of its own. The training thread
+    then calls `wait` and `begin`, `pool` and `accumulate` for each micro-batch, and `reduce` and `update`.
+
+    Args:
+        process_group: Carries the training thread's collectives.
+        replicas: Joins the ranks that have samples, and so copies of the replicated tables. None on the others.
+    """
+
+    def __init__(
+        self, plan: ShardingPlan, shard: Shard, process_group: ProcessGroup, replicas: ProcessGroup | None
+    ) -> None:
+        self.plan, self.shard = plan, shard
+        self._rank, self._replicas, self._streams = process_group.rank, replicas, shard.backend.streams
+        device, features = shard.backend.device, plan.config.features
+        self._input_dist = InputDist(plan, process_group.rank)
+        self._output_dist = OutputDist(plan, process_group, device)
+        self._is_mean = np.array([feature.table.pooling == "mean" for feature in features])
+        self._keys = [feature.key for feature in features]
+        self._bank_keys = [feature.key for bank in plan.banks for feature in bank.features]
+        self._positions = [torch.tensor(bank.columns, device=device) for bank in plan.banks]
+
+    def copy(self, step: SparseStep) -> None:
+        """Put the bags' `scales` on the device. They are taken now, since routing splits the bags."""
+        stream, step.scales = self._streams.batches, [None] * len(self.plan.banks)
+        if self._is_mean.any():
+            every = np.where(self._is_mean, step.ids.mean_scales(), np.float32(1))
+            for number, bank in enumerate(self.plan.banks):
+                if self._is_mean[bank.columns].any():
+                    step.scales[number] = stream.upload(every[:, bank.columns, None])
+        step.ready.append(stream.record_event())
+
+    def route(self, step: SparseStep, process_group: ProcessGroup) -> None:
+        """Send each id to its shard, over the calling thread's process group."""
+        routed = self._input_dist.route(step.ids, step.layout, process_group)
+        step.lookups = [Lookup(self.shard.backend, bags) for bags in routed]
+        step.ready.append(self._streams.ids.record_event())
+
+    def prefetch(self, step: SparseStep) -> None:
+        """Pin the step's rows in the cache, and start to read those that are missing."""
+        step.prefetched = self.shard.prefetch(step.number, step.lookups)
+        step.ready.append(self._streams.rows.record_event())
+
+    def look_up(self, step: SparseStep, first_values: bool = False) -> None:
+        """Give the step copies of its rows, in place of `prefetch`. The shard stays as it is."""
+        self.shard.look_up(step.lookups, first_values)
+        step.ready.append(self._streams.rows.record_event())
+
+    def wait(self, step: SparseStep) -> None:
+        """Block until the step's rows have been read, and make the device wait for their copies."""
+        loaded = [load.result() for load in step.prefetched.loads] if step.prefetched else []
+        for event in step.ready + loaded:
+            self._streams.compute.wait_event(event)
+
+    def begin(self, step: SparseStep, count: bool = True) -> None:
+        """Settle which ids have a row, once all earlier steps have been applied. See `Shard.begin`."""
+        assert step.prefetched is not None
+        self.shard.begin(step.prefetched, count)
+
+    def pool(self, step: SparseStep, micro_batch: int) -> list[Tensor]:
+        """Return the sums of this rank's bags in a micro-batch: [samples, features, dim] for each bank."""
+        partial = [
+            lookup.pool(*self._samples(bank, step, micro_batch))
+            for bank, lookup in zip(self.plan.banks, step.lookups, strict=True)
+        ]
+        return self._output_dist.forward(partial, step.layout.sizes[micro_batch].tolist())
+
+    def by_feature(self, step: SparseStep, micro_batch: int, sums: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Return the model's input. Shards only sum: a mean is taken here, once a bag's parts have been added up."""
+        samples = slice(*step.layout.range_in_local_batch(micro_batch, self._rank))
+        banks = [x if scale is None else x * scale[samples] for x, scale in zip(sums, step.scales, strict=True)]
+        if len(banks) == 1:
+            return Pooled(self._keys, banks[0])
+        if len({bank.shape[2] for bank in banks}) == 1:
+            return Pooled(self._keys, _Interleave.apply(self._positions, *banks))
+        pooled = dict(zip(self._bank_keys, (vectors for bank in banks for vectors in bank.unbind(1)), strict=True))
+        return {key: pooled[key] for key in self._keys}
+
+    def accumulate(self, step: SparseStep, micro_batch: int, gradients: Sequence[Tensor | None]) -> None:
+        """Add the gradients of `pool`'s sums to those of their rows. None stands for zeros."""
+        sizes, device = step.layout.sizes[micro_batch].tolist(), self.shard.backend.device
+        whole = [
+            torch.zeros(sizes[self._rank], len(bank.features), bank.layout.dim, device=device) if own is None else own
+            for bank, own in zip(self.plan.banks, gradients, strict=True)
+        ]
+        arrived = self._output_dist.backward(whole, sizes)
+        for bank, lookup, gradient in zip(self.plan.banks, step.lookups, arrived, strict=True):
+            if not bank.frozen:
+                lookup.accumulate(*self._samples(bank, step, micro_batch), gradient)
+
+    def reduce(self, step: SparseStep) -> None:
+        """Sum the gradients of replicated rows over the ranks that have copies."""
+        copies = [lookup.gradients.view(-1) for bank, lookup in self._trained(step) if bank.replicated]
+        if copies and self._replicas:
+            totals = self._replicas.all_reduce(torch.cat(copies))
+            for gradients, total in zip(copies, totals.split(list(map(len, copies))), strict=True):
+                gradients.copy_(total)
+
+    def squared_norm(self, step: SparseStep) -> Tensor | float:
+        """Return this rank's part of the squared norm of all rows' gradients, after `reduce`."""
+        counted = (lookup for bank, lookup in self._trained(step) if self._rank == 0 or not bank.replicated)
+        return sum(torch.dot(flat := lookup.learning.gradients.reshape(-1), flat) for lookup in counted)
+
+    def update(self, step: SparseStep, scale: Tensor | float, lr_factor: float) -> None:
+        """Move each of the step's rows once, by its gradient times `scale`, and release the step."""
+        assert step.prefetched is not None
+        self.shard.update(step.prefetched, step.number, scale, lr_factor)
+
+    def release(self, step: SparseStep) -> None:
+        """Give up a step's rows without moving them. It does nothing if the step holds none."""
+        if step.prefetched and not step.prefetched.released.done():
+            self.shard.release(step.prefetched)
+
+    def _trained(self, step: SparseStep) -> list[tuple[Bank, Lookup]]:
+        return [(bank, lookup) for bank, lookup in zip(self.plan.banks, step.lookups, strict=True) if not bank.frozen]
+
+    def _samples(self, bank: Bank, step: SparseStep, micro_batch: int) -> tuple[int, int]:
+        """Return the micro-batch's range in a bank's lookup. A replicated bank has this rank's samples alone."""
+        if bank.replicated:
+            return step.layout.range_in_local_batch(micro_batch, self._rank)
+        return step.layout.range_in_step(micro_batch)
+
+
+class _Interleave(torch.autograd.Function):
+    """Puts banks' features at their positions in one tensor, with a single copy each way."""
+
+    @staticmethod
+    def forward(context: Any, positions: list[Tensor], *banks: Tensor) -> Tensor:
+        context.positions = positions
+        stacked = banks[0].new_empty(len(banks[0]), sum(map(len, positions)), banks[0].shape[2])
+        for own, bank in zip(positions, banks, strict=True):
+            stacked.index_copy_(1, own, bank)
+        return stacked
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(upstream.index_select(1, own) for own in context.positions)

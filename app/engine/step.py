@@ -1,0 +1,33 @@
+"""A step's ids on their way through the sparse engine."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ..data.batch import Jagged
+from ..data.order import MicroBatchLayout
+from ..embedding.lookup import Lookup
+from ..embedding.shard import Prefetched
+from ..system.streams import Event
+
+
+@dataclass(kw_only=True)
+class SparseStep:
+    """One rank's part of a step. Each stage of the engine fills in more of it."""
+
+    number: int
+    """Counts from 1."""
+    ids: Jagged
+    """Those of this rank's micro-batches, end to end."""
+    layout: MicroBatchLayout
+    scales: list[Tensor | None] = field(default_factory=list)
+    """For each bank, what turns its sums into means: [samples, features, 1]. None if it has no means."""
+    ready: list[Event] = field(default_factory=list)
+    """Computation waits for these: one from each stage that copies to the device."""
+    lookups: list[Lookup] = field(default_factory=list)
+    """For each bank, the bags of all ranks that this rank's shard serves."""
+    prefetched: Prefetched | None = None
+
+    @property
+    def num_micro_batches(self) -> int:
+        return self.layout.num_micro_batches
