@@ -26,7 +26,10 @@ class Attempt:
 
 
 class Archive:
-    """Every file's name starts with its attempt's number, so no two attempts write the same file."""
+    """Lists, reads, commits and retires the checkpoints in a run's folder.
+
+    Every file's name starts with its attempt's number, so no two attempts write the same file.
+    """
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
@@ -37,7 +40,10 @@ class Archive:
         return [Attempt(int(match[1]), match[2], int(match[3])) for match in matches if match]
 
     def begin(self, run: str, workers: int) -> Attempt:
-        """Call this before choosing a checkpoint: from then on, no earlier attempt deletes anything."""
+        """Record the start of a new attempt, and return it.
+
+        Call this before choosing a checkpoint: from then on, no earlier attempt deletes anything.
+        """
         attempt = Attempt(self._last_number() + 1, run, workers)
         self.folder.write(attempt.name)
         return attempt
@@ -46,19 +52,21 @@ class Archive:
         return max(map(_attempt_of, self.folder.names("attempts") + self.manifest_names()), default=0)
 
     def manifest_names(self) -> list[str]:
-        """Oldest first."""
+        """Return the names of all manifests, oldest first."""
         return [name for name in self.folder.names("checkpoints") if re.fullmatch(r".*/\d+-step-\d+\.json", name)]
 
     def manifest(self, name: str) -> Manifest:
         return Manifest.decode(self.folder.read(name), name, self.folder.show(name))
 
     def latest(self) -> Manifest | None:
+        """Return the newest checkpoint's manifest, or None if there is no checkpoint."""
         while names := self.manifest_names():
             with self.explaining_damage(), suppress(FileNotFoundError):  # A live run has just replaced it.
                 return self.manifest(names[-1])
         return None
 
     def read_whole(self, file: WholeFile) -> bytes:
+        """Return a file's content. Raises DamageError if it is missing or its checksum does not match."""
         with needing(file.name):
             content = self.folder.read(file.name)
         if hashlib.sha256(content).hexdigest() != file.sha256:
@@ -66,7 +74,11 @@ class Archive:
         return content
 
     def commit(self, manifest: Manifest, keep: int) -> None:
-        """Every file that the manifest names must be durable already. It becomes the newest, even if it goes back."""
+        """Write the manifest, and retire all checkpoints but the latest `keep` and the best.
+
+        Every file that the manifest names must be durable already. The checkpoint becomes the newest, even if others
+        are of later steps: those are retired.
+        """
         self._check_current(manifest.attempt)
         self._check_present(manifest)
         self.folder.write(manifest.name, manifest.encode())
@@ -83,6 +95,7 @@ class Archive:
         self.remove_unneeded(manifest.attempt)
 
     def at_step(self, step: int) -> Manifest:
+        """Return the manifest of this step's checkpoint. Raises StorageError if there is none."""
         names = [name for name in self.manifest_names() if _step_of(name) == step]
         if not names:
             raise StorageError(f"{self.folder.show('checkpoints')} no longer has step {step}. Restore it from a copy.")
@@ -90,7 +103,7 @@ class Archive:
             return self.manifest(names[-1])
 
     def remove_unneeded(self, attempt: int) -> None:
-        """Deletes the files of this and earlier attempts that no checkpoint names."""
+        """Delete the files of this and earlier attempts that no checkpoint names."""
         try:
             needed = {file.name for name in self.manifest_names() for file in self.manifest(name).files}
         except DamageError as damage:  # What that checkpoint needs is unknown, until it is retired in its turn.
@@ -102,13 +115,16 @@ class Archive:
                 self.folder.delete(name)
 
     def check_ends_at(self, step: int) -> None:
-        """Raises unless the newest checkpoint is of this step, and has all of its files."""
+        """Raise unless the newest checkpoint is of this step, and has all of its files."""
         if (last := self.latest()) is None or last.step != step:
             raise self._vanished(f"the checkpoint of step {step:,}")
         self._check_present(last)
 
     def _check_present(self, manifest: Manifest) -> None:
-        """A checkpoint builds on earlier ones' files, and a write makes a folder again that has gone."""
+        """Raise StorageError unless every file that the manifest names exists.
+
+        A checkpoint builds on the files of earlier checkpoints, and a write silently makes a deleted folder again.
+        """
         for name in sorted({file.name for file in manifest.files} - set(self.folder.names("files"))):
             if self.folder.size(name) is None:  # On NFS, a listing may lag behind another node's write.
                 raise self._vanished(name)
@@ -120,18 +136,20 @@ class Archive:
         )
 
     def _check_current(self, attempt: int) -> None:
+        """Raise if a later attempt than this one has begun."""
         if self._last_number() > attempt:
             raise EmbankError(f"Another run has taken over {self.folder.show('')}, so this one stops.")
 
     @contextmanager
     def explaining_damage(self) -> Iterator[None]:
+        """Turn a DamageError in the block into a StorageError with the message of `explain`."""
         try:
             yield
         except DamageError as damage:
             raise StorageError(self.explain(damage)) from None
 
     def explain(self, damage: DamageError) -> str:
-        """Names the file, and offers the newest checkpoint that does without it."""
+        """Return a message that names the damaged file, and offers the newest checkpoint that does without it."""
         problem = f"Cannot use {self.folder.show(damage.name)}: {damage}."
         spoilt: list[str] = []
         for name in reversed(self.manifest_names()):

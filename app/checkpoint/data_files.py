@@ -23,16 +23,19 @@ _MOST_HASHED_PARQUET = 2**30
 
 @dataclass(frozen=True)
 class DataFile:
-    """Checkpoints before version 3 have only the first two fields."""
+    """What a checkpoint records about one training file.
+
+    Checkpoints before version 3 have only the first two fields.
+    """
 
     path: str
     fingerprint: str
     digest: str = ""
     """A hash of all of the file, where the fingerprint covers only its ends."""
     stamp: str = field(default="", compare=False)
-    """Its size and dates when it was last found unchanged."""
+    """The file's size and dates when it was last found unchanged."""
     table: list[Any] = field(default_factory=list, hash=False)
-    """The `TableVersion` that it was read as a part of."""
+    """The fields of the `TableVersion` that the file was read as a part of, if any."""
 
     @property
     def version(self) -> TableVersion | None:
@@ -45,10 +48,12 @@ class DataFile:
 
 @dataclass(frozen=True)
 class TrainingFiles:
+    """A run's training files, as found now and as recorded."""
+
     paths: list[str]
     """Where the run's files are now, in its order."""
     recorded: list[DataFile]
-    """What its checkpoints store about them."""
+    """What the run's checkpoints store about each file."""
     arrived: int = 0
     """How many other files `data.train` has gained since the run began."""
 
@@ -56,7 +61,7 @@ class TrainingFiles:
 def find_training_files(
     data: DataConfig, recorded: Sequence[DataFile] | None, run_dir: str, pretrained: Mapping[str, str] | None = None
 ) -> TrainingFiles:
-    """Lists `data.train` for a new run, or finds the files that a checkpoint has `recorded`.
+    """List `data.train` for a new run, or find the files that a checkpoint has `recorded`.
 
     `pretrained` are the config's `pretrained_locations`, which hold no samples even if they lie inside `data.train`.
     """
@@ -83,7 +88,7 @@ def find_training_files(
 
 
 def _is_below_hidden(path: str, data: DataConfig) -> bool:
-    """Whether the path has a hidden name that `data.train` does not spell."""
+    """Return whether the path has a hidden name that `data.train` does not spell."""
     return any(all(name not in location for location in data.train) for name in filter(is_hidden, path.split("/")))
 
 
@@ -93,7 +98,11 @@ def _sealed(paths: Sequence[str], files: list[DataFile], arrived: int) -> Traini
 
 
 def _record(paths: Sequence[str]) -> list[DataFile]:
-    """Other formats are read whole anyway. Parquet may be terabytes, so it is hashed only if it is little."""
+    """Return what a checkpoint records about each of these files.
+
+    Large files get a hash of all their content, since most formats are read whole anyway. Parquet may be terabytes, so
+    large Parquet files are hashed only if they add up to little.
+    """
 
     def glance(path: str) -> tuple[DataFile, int, bool]:
         with explaining_vacuum(path), reading(path):

@@ -23,7 +23,11 @@ T = TypeVar("T")
 
 
 class Folder:
-    """Remote calls are retried for `patience` seconds. A missing file raises FileNotFoundError."""
+    """Lists, reads, writes and deletes files by their names within one folder.
+
+    Remote calls are retried for `patience` seconds. A missing file raises FileNotFoundError, and any other failure
+    StorageError.
+    """
 
     def __init__(self, location: str, patience: float = 0) -> None:
         self.location, self.remote = location, is_uri(location)
@@ -31,21 +35,25 @@ class Folder:
         self._filesystem, self._root = locate(location)
 
     def show(self, name: str) -> str:
+        """Return a file's location for a message, without credentials."""
         return without_credentials(join(self.location, name))
 
     def path(self, name: str) -> str:
+        """Return a file's path within its file system."""
         return f"{self._root}/{name}"
 
     def names(self, subfolder: str) -> list[str]:
+        """Return the files directly in a subfolder, sorted, each as `subfolder/name`."""
         selector = fs.FileSelector(self.path(subfolder), allow_not_found=True)
         found = self._call("list", subfolder, lambda: self._filesystem.get_file_info(selector))
         return sorted(f"{subfolder}/{info.base_name}" for info in found if info.is_file)
 
     def size(self, name: str) -> int | None:
+        """Return a file's size in bytes, or None if it is missing."""
         return self._call("read", name, lambda: self._filesystem.get_file_info(self.path(name))).size
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
-        """May return fewer bytes than asked for, if the file ends."""
+        """Return `size` bytes of a file from `start`, or all the rest. There are fewer if the file ends first."""
 
         def read_span() -> bytes:
             with open_file(join(self.location, name)) as file:
@@ -61,7 +69,7 @@ class Folder:
         return self._call("read", name, download if whole_from_gcs else read_span)
 
     def write(self, name: str, content: bytes | memoryview = b"", durable: bool = True) -> None:
-        """When this returns, a durable file survives a power cut."""
+        """Write a whole file atomically. When this returns, a `durable` file survives a power cut."""
 
         def write_whole() -> None:
             with writing(join(self.location, name), durable=durable, sole_writer=True) as stream:
@@ -71,12 +79,13 @@ class Folder:
         self._call("write", name, write_whole)
 
     def delete(self, name: str) -> None:
+        """Delete a file, if it exists."""
         remove = self._filesystem.delete_file if self.remote else os.unlink
         with suppress(FileNotFoundError):
             self._call("delete", name, lambda: remove(self.path(name)))
 
     def delete_tree(self, subfolder: str) -> None:
-        """Deletes a subfolder, if there is one."""
+        """Delete a subfolder, if there is one."""
         # Stores differ in how they report a missing folder, so what is left tells whether this has worked.
         with suppress(OSError):
             self._filesystem.delete_dir(self.path(subfolder))
@@ -86,7 +95,7 @@ class Folder:
                 self.delete(subfolder + info.path.removeprefix(self.path(subfolder)))
 
     def sync(self, subfolder: str) -> None:
-        """Makes deletions survive a power cut."""
+        """Flush a local subfolder, so that deletions in it survive a power cut."""
         if not self.remote:
             self._call("sync", subfolder, lambda: sync_path(Path(self.path(subfolder))))
 
@@ -109,9 +118,10 @@ class Folder:
 
 
 def _write_direct(descriptor: int, content: memoryview) -> int:
-    """Writes whole blocks past the page cache, filling which would cost more than all the rest of a save.
+    """Write the content's whole blocks with direct I/O, and return how many bytes were written.
 
-    Returns how many bytes. That is none if the file system or the memory's alignment does not allow it.
+    Filling the page cache would cost more than all the rest of a save. Nothing is written if the file system or the
+    memory's alignment does not allow direct I/O.
     """
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     size = len(content) // WRITE_BLOCK * WRITE_BLOCK

@@ -25,9 +25,10 @@ Faults = dict[str, DamageError | None]
 
 
 def inspect_run(location: str, verify: bool, scratch: Path | None = None) -> dict[str, Any]:
-    """Checks that every file is there and has its size. `verify` reads every checksum too.
+    """Return a report on a run's checkpoints, their tables, and any damage.
 
-    A checkpoint that a live run retires before it is checked is left out. If none is left, the newer ones are checked.
+    It checks that every file is there and has its size, and with `verify` every checksum too. A checkpoint that a live
+    run retires before it is checked is left out. If none is left, the newer checkpoints are checked.
     """
     archive, faults = Archive(Folder(location)), Faults()
     for _ in range(MOST_TRIES):
@@ -63,6 +64,7 @@ def _read_manifests(archive: Archive) -> tuple[dict[str, Manifest], list[DamageE
 
 
 def _fault(archive: Archive, file: RowFile | WholeFile, found: dict[str, Manifest], verify: bool) -> DamageError | None:
+    """Return what is wrong with one file, or None."""
     try:
         _check_size(archive.folder, file)
         if verify:
@@ -97,7 +99,7 @@ def _check_size(folder: Folder, file: RowFile | WholeFile) -> None:
 
 
 def _check_content(archive: Archive, file: RowFile | WholeFile) -> None:
-    """Reading a file checks it."""
+    """Read all of a file, which checks its checksums."""
     if isinstance(file, WholeFile):
         archive.read_whole(file)
     else:
@@ -128,6 +130,7 @@ def _tables(manifest: Manifest) -> dict[str, dict[str, int]]:
 
 
 def sizes_table(tables: dict[str, dict[str, int]]) -> Table:
+    """Return a printable table of each embedding table's dim, rows and size."""
     shown = make_table(["table"], ["dim", "rows", "size"])
     for name, item in tables.items():
         shown.add_row(Text(name), str(item["dim"]), f"{item['rows']:,}", format_size(item["bytes"]))
@@ -135,6 +138,7 @@ def sizes_table(tables: dict[str, dict[str, int]]) -> Table:
 
 
 def print_report(report: dict[str, Any]) -> None:
+    """Print the result of `inspect_run`."""
     console = Console(highlight=False)
     checkpoints = make_table(["saved"], ["step", "samples", "size", "new in it"])
     for item in report["checkpoints"]:

@@ -25,7 +25,7 @@ _NOT_RENEWED = (
 
 
 def _process_space() -> str:
-    """The same for two processes only if they see the same process ids."""
+    """Return a name that two processes share only if they see the same process ids."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     return uuid.uuid4().hex
@@ -33,7 +33,7 @@ def _process_space() -> str:
 
 @contextmanager
 def lease(folder: Folder, expiry_seconds: float = 15) -> Iterator[None]:
-    """Holds the folder for this run, or raises InputError if a live run has it.
+    """Hold the folder for this run, or raise InputError if a live run has it.
 
     Each run writes its own file before it looks for others, so of any two at least one sees the other. Of runs that
     are all still looking, the one whose file has the first name wins.
@@ -74,7 +74,7 @@ def lease(folder: Folder, expiry_seconds: float = 15) -> Iterator[None]:
 
 
 def _outlast(folder: Folder, name: str, expiry_seconds: float, goes_first: bool) -> None:
-    """Returns once another run's lease is released or its owner is dead, and raises if this run must give way.
+    """Return once another run's lease is released or its owner is dead, and raise if this run must give way.
 
     It watches for a change instead of reading a time in the file, since machines' clocks differ. Silence is counted in
     reads, so that time in which the store answered nobody does not count.

@@ -32,6 +32,7 @@ class DamageError(Exception):
 
 @contextmanager
 def needing(name: str) -> Iterator[None]:
+    """Turn a FileNotFoundError in the block into a DamageError for the file of this name."""
     try:
         yield
     except FileNotFoundError:
@@ -40,6 +41,8 @@ def needing(name: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class RowFile:
+    """A manifest's entry for one file of embedding rows."""
+
     name: str
     bytes: int
     records: int
@@ -47,7 +50,7 @@ class RowFile:
     state: int
     tables: list[int]
     partitions: list[int]
-    """The lowest and the highest that it holds."""
+    """The lowest and the highest partition that the file holds."""
     dtype: str = "float32"
 
     @property
@@ -69,7 +72,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class WholeFile:
-    """One that is read at once."""
+    """A manifest's entry for a file that is read at once, and has one checksum."""
 
     name: str
     bytes: int
@@ -86,16 +89,16 @@ class CounterFile(WholeFile):
 
 @dataclass(frozen=True)
 class History:
-    """What the run had measured."""
+    """What the run had counted and measured when it saved."""
 
     step: int = 0
     samples: int = 0
     samples_per_second: float = 0
     losses: list[float] = dataclasses.field(default_factory=list)
-    """Of the latest steps, so that those which a crash kept from MLflow can still be sent."""
+    """The losses of the latest steps, so that any which a crash kept from MLflow can still be sent."""
     tables: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
     evaluations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    """For early stopping. Each has its `step` and `metrics`, and says whether it was the `best` so far."""
+    """The evaluations, for early stopping. Each has its `step`, its `metrics`, and whether it was the `best` so far."""
 
     @property
     def best_step(self) -> int | None:
@@ -108,9 +111,9 @@ class Ancestry:
 
     source: str | None = None
     first_step: int = 0
-    """The run's source, and its step."""
+    """The step of `source`, the run that this one was warm-started from."""
     attempts: list[tuple[str, int]] = dataclasses.field(default_factory=list)
-    """Each one's unique name, and the last of its steps that the model has. A name and a step identify a model."""
+    """Each attempt's unique name, and the last of its steps that the model has. A name and a step identify a model."""
     created: dict[str, int] = dataclasses.field(default_factory=dict)
     """The step after which a table was added, if not 0."""
     expired: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -119,25 +122,29 @@ class Ancestry:
     """The relative path from the run's folder to `source`, if both are local. Moving a project leaves it true."""
 
     def trained_by(self, step: int) -> str | None:
+        """Return the name of the attempt that trained this step, or None if the model has not reached it."""
         return next((name for name, last in self.attempts if step <= last), None)
 
 
 def way_between(run_dir: str, source: str) -> str | None:
+    """Return the relative path from a run's folder to its source, or None if either is remote."""
     return None if is_uri(run_dir) or is_uri(source) else os.path.relpath(source, run_dir)
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The description of one checkpoint: its files, and everything else that a resume needs."""
+
     run: str
     attempt: int
     time: str
     settings: dict[str, Any]
-    """Those that a resumed run must share."""
+    """The settings that a resumed run must share."""
     data: list[DataFile]
     history: History
     dense: WholeFile
     layers: list[Layer]
-    """Oldest first. A row's value is in the last layer that has it."""
+    """The embedding rows, oldest layer first. A row's value is in the last layer that has it."""
     config: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The whole config, without credentials. Version 1 did not store it."""
     fitted: Fitted = dataclasses.field(default_factory=Fitted)
@@ -162,7 +169,7 @@ class Manifest:
 
     @property
     def new_bytes(self) -> int:
-        """What this checkpoint's own save wrote."""
+        """The bytes that this checkpoint's own save wrote."""
         own: list[RowFile | WholeFile] = [self.dense, *self.counters, *self.layers[-1].files]
         return sum(file.bytes for file in own)
 
@@ -172,7 +179,10 @@ class Manifest:
 
     @staticmethod
     def decode(content: bytes, name: str, shown: str) -> "Manifest":
-        """Reads any version so far. Raises DamageError, whatever is wrong with the content."""
+        """Parse a manifest of this or any earlier version. `name` is its file's, and `shown` is for messages.
+
+        Raises DamageError, whatever is wrong with the content, and InputError for a later version.
+        """
         try:
             body = _verified(json.loads(content), name, shown)
         except MalformedError as error:
@@ -197,7 +207,7 @@ class Manifest:
 
 
 def _verified(whole: dict[str, Any], name: str, shown: str) -> dict[str, Any]:
-    """Returns a manifest's body in the form of this version."""
+    """Check a parsed manifest, and return its body in the form of the current version."""
     require(type(version := whole["version"]) is int and version >= 1, "version")
     if version > VERSION:
         raise InputError(
@@ -217,7 +227,7 @@ def _verified(whole: dict[str, Any], name: str, shown: str) -> dict[str, Any]:
 
 
 def _give_tables_their_own_rule(settings: dict[str, Any]) -> None:
-    """In version 1, all tables shared one optimizer and one type."""
+    """Copy the one optimizer and dtype that all tables shared in version 1 to each table's settings."""
     for key in ("optimizer", "dtype"):
         shared = settings.pop(f"embedding.{key}")
         settings |= {f"tables.{name}.{key}": shared for name in settings["tables"]}

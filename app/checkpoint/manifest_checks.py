@@ -29,7 +29,10 @@ _COUNTED_SINCE_VERSION_1 = {"rows", "lookups", "evictions", "ssd_read_bytes", "s
 
 
 def check_manifest(body: dict[str, Any]) -> None:
-    """Raises MalformedError. `body` is the stored form of a manifest, whose fields have their types already."""
+    """Raise MalformedError if the manifest's values are out of range, or contradict each other.
+
+    `body` is the stored form of a manifest, whose fields' types have been checked already.
+    """
     require(re.fullmatch(r"\w{1,100}", body["run"], re.ASCII), "run")  # It becomes part of file names.
     settings = body["settings"]
     _check_settings(settings)
@@ -122,6 +125,6 @@ def _check_row_file(file: dict[str, Any], settings: dict[str, Any]) -> None:
 
 
 def _check_file(file: dict[str, Any]) -> None:
-    """A name never leads out of the run's folder."""
+    """Check a file's entry: its name may not lead out of the run's folder, and its size must be possible."""
     require(re.fullmatch(r"files/\w[\w.-]{0,200}", file["name"], re.ASCII), "name of a file")
     require(0 <= file["bytes"] <= _MOST_COUNTED, f"entry of {file['name']}")

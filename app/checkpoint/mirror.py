@@ -8,12 +8,14 @@ from .manifest import Manifest, RowFile, needing
 
 
 class Mirror:
+    """A local folder of links to, or copies of, checkpoint files."""
+
     def __init__(self, path: Path) -> None:
         self.folder = Folder(str(path))
         (path / "files").mkdir(exist_ok=True)
 
     def add(self, source: Folder, name: str, content: memoryview | None = None) -> None:
-        """Links the file where that is possible. Otherwise copies it, from `content` if that is given."""
+        """Link the file where that is possible. Otherwise copies it, from `content` if that is given."""
         if not source.remote:
             try:
                 os.link(source.path(name), self.folder.path(name))
@@ -24,11 +26,13 @@ class Mirror:
         self.folder.write(name, content or source.read(name), durable=False)
 
     def holding(self, source: Folder, file: RowFile) -> Folder:
+        """Return the mirror's folder, after adding the file from `source` if the mirror lacks it."""
         if self.folder.size(file.name) is None:
             with needing(file.name):
                 self.add(source, file.name)
         return self.folder
 
     def keep_only(self, manifest: Manifest) -> None:
+        """Delete the files that this checkpoint does not need."""
         for name in set(self.folder.names("files")) - {file.name for file in manifest.files}:
             self.folder.delete(name)

@@ -23,14 +23,19 @@ _LIKENESSES: list[Callable[[str], Hashable]] = [
 
 
 class Sought(NamedTuple):
+    """A training file to find again, as a checkpoint recorded it."""
+
     path: str
-    """Where it was when the run began."""
+    """Where the file was when the run began."""
     seal: Seal
     version: TableVersion | None
 
 
 def find_again(files: Sequence[Sought], paths: Sequence[str], run_dir: str) -> list[tuple[str, str]]:
-    """Each file's path and stamp. Refuses the resume if one has changed or is gone."""
+    """Return each file's present path, from among `paths`, and its stamp.
+
+    Raises InputError, which refuses the resume, if a file has changed or is gone.
+    """
     search = _Search(files, paths)
     search.in_place()
     for likeness in [] if search.changed else _LIKENESSES:
@@ -53,18 +58,21 @@ def _refusal(file: Sought, is_replaced: bool, run_dir: str) -> InputError:
 
 
 class _Search:
-    """Every step looks a file up by a key, so the work is linear even if all files have one name."""
+    """Matches recorded files to present paths, in several passes.
+
+    Every pass looks a file up by a key, so the work is linear even if all files have one name.
+    """
 
     def __init__(self, files: Sequence[Sought], paths: Sequence[str]) -> None:
         self._files, self._paths = files, paths
         self.found: dict[int, str] = {}
-        """By the file's number."""
+        """The present path of each file that has been found, by the file's number."""
         self.changed: set[int] = set()
         self.stamp = functools.cache(stamp)
         self._fingerprint, self._digest = functools.cache(_fingerprint), functools.cache(digest)
 
     def in_place(self) -> None:
-        """A file whose path is still listed, or is a link to one that is, must be there."""
+        """Check the files whose paths are still listed, or link to listed files. These may not have moved."""
         places = {without_credentials(path): path for path in self._paths}
         identities = {identity(path) for path in self._paths if not is_uri(path)}
         for at, file in enumerate(self._files):
@@ -79,7 +87,7 @@ class _Search:
                 self.changed.add(at)
 
     def among_alike(self, likeness: Callable[[str], Hashable]) -> None:
-        """Gives each file that is still sought the first free path that is alike and has its content."""
+        """Give each file that is still sought the first free path that is alike and has its content."""
         sought = [(at, file, (likeness(file.path), _table(file.version))) for at, file in self._sought()]
         wanted = {key for _, _, key in sought}
         twins: dict[Hashable, deque[str]] = {}
@@ -93,7 +101,10 @@ class _Search:
                 free.remove(match)
 
     def as_twins(self) -> None:
-        """Before version 3, a run took a file once under each of its names, and now only one of them is listed."""
+        """Match each file that is still sought to a found file that has the same content.
+
+        Before version 3, a run took a file once under each of its names, and now only one of them is listed.
+        """
         found = {self._files[at].seal.fingerprint: at for at in self.found}
         for at, file in list(self._sought()):
             if (twin := found.get(file.seal.fingerprint)) is None or file.version or at in self.changed:
@@ -104,7 +115,7 @@ class _Search:
                 self.found[at] = self.found[twin]
 
     def is_replaced(self, at: int) -> bool:
-        """Whether another file has taken the name of one that was not found."""
+        """Return whether another file has taken the name of file number `at`, which was not found."""
         file = self._files[at]
         alike = (path for path in self._free() if _table(version_of(path)) == _table(file.version))
         return at in self.changed or last_part(file.path) in map(last_part, alike)
@@ -117,7 +128,10 @@ class _Search:
         return [path for path in self._paths if path not in taken]
 
     def _holds(self, file: Sought, path: str) -> bool:
-        """All of the file is read only if its stamp is new."""
+        """Return whether `path` has the file's recorded content. All of it is read only if its stamp is new.
+
+        Unlike `Seal.holds`, this compares fingerprints even if the stamps match, since `path` may be another file.
+        """
         seal, now = file.seal, self.stamp(path)
         if self._fingerprint(path) != seal.fingerprint:
             return False
@@ -130,5 +144,5 @@ def _fingerprint(path: str) -> str:
 
 
 def _table(version: TableVersion | None) -> Hashable:
-    """A version of a table, wherever the table is."""
+    """Return a key for a version of a Delta table, which stays the same when the table moves."""
     return version and (version.id, version.number)

@@ -22,6 +22,7 @@ class RetiredError(StorageError):
 
 
 def outrun(location: str) -> StorageError:
+    """Return the error for a reader that a live run has outrun `MOST_TRIES` times."""
     return StorageError(
         f"The run in {location} has retired {MOST_TRIES} checkpoints in a row while they were read. "
         "Raise its checkpoint.keep, or try again when it has ended."
@@ -29,7 +30,7 @@ def outrun(location: str) -> StorageError:
 
 
 class PinnedFolder(Folder):
-    """A run's folder. A file of which the folder `pins` has a link or a copy is read from there."""
+    """A run's folder, which reads a file from the folder `pins` instead if that has a link to it or a copy."""
 
     def __init__(self, location: str, pins: Path | None) -> None:
         super().__init__(location)
@@ -55,7 +56,7 @@ def _pin_of(pins: Path, name: str) -> Path:
 
 @contextmanager
 def linked(location: str, names: Sequence[str], scratch: Path) -> Iterator[Path | None]:
-    """Yields a folder of hard links to a run's files, or None where there can be none, as in an object store.
+    """Yield a folder of hard links to a run's files, or None where there can be none, as in an object store.
 
     A link must be on its file's file system. If `scratch` is not, the folder is in the run's own.
     """
@@ -74,7 +75,7 @@ def linked(location: str, names: Sequence[str], scratch: Path) -> Iterator[Path 
 
 
 def copy_files(location: str, manifest: Manifest, names: Sequence[str], pins: Path) -> None:
-    """Makes `pins` hold copies of these files. Those that it has from an earlier checkpoint are not read again."""
+    """Make `pins` hold copies of just these files. A copy from an earlier checkpoint is not read again."""
     archive, wanted = Archive(Folder(location)), {_pin_of(pins, name): name for name in names}
     with archive.explaining_damage(), disk_errors(pins, "write to"):
         for unneeded in set(pins.glob("_pin-*")) - set(wanted):
@@ -88,7 +89,7 @@ def copy_files(location: str, manifest: Manifest, names: Sequence[str], pins: Pa
 
 @contextmanager
 def noticing_retirement(archive: Archive, manifest: Manifest) -> Iterator[None]:
-    """Turns a failure to read into RetiredError if the manifest is gone. A run deletes that before its files."""
+    """Turn a failure to read into RetiredError if the manifest is gone. A run deletes a manifest before its files."""
     try:
         yield
     except (DamageError, StorageError):

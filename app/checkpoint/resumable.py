@@ -45,7 +45,7 @@ _MOST_NAMED = 6
 
 
 def fixed_settings(config: Config, begun: Versions | None = None) -> dict[str, Any]:
-    """The settings that decide the order of samples, or what the stored numbers mean.
+    """Return, by dotted key, the settings that decide the order of samples or what the stored numbers mean.
 
     A run that resumes gives the versions of the Delta tables that it has `begun` on.
     """
@@ -73,7 +73,7 @@ def _fixed_in_table(config: Config, name: str, begun: Versions | None) -> dict[s
 
 
 def check_settings(now: dict[str, Any], then: dict[str, Any], run_dir: str) -> None:
-    """Refuses a resume whose fixed settings mean something else than the checkpoint's."""
+    """Refuse a resume whose fixed settings mean something else than the checkpoint's."""
     meant, then = meanings(now), completed(then)
     changes = [
         f"the content of {key} has changed"
@@ -96,7 +96,7 @@ def labels_of(settings: dict[str, Any]) -> list[str]:
 
 
 def meanings(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings in one spelling, for comparing. For example, `standardize` becomes `[standardise]`."""
+    """Return the settings in one spelling, for comparing. For example, `standardize` becomes `[standardise]`."""
     meant = completed(settings)
     meant["data.transforms"] = {
         column: [step.replace("standardize", "standardise") for step in _as_list(steps)]
@@ -116,7 +116,7 @@ def _as_list(value: str | list[str]) -> list[str]:
 
 
 def completed(settings: dict[str, Any]) -> dict[str, Any]:
-    """With the keys that version 1 did not have, and so left unset."""
+    """Return stored settings, with the implied value of each key that version 1 did not have."""
     unset: dict[str, Any] = {f"data.{key}": value for key, value in _SINCE_VERSION_2.items()}
     for name in settings["tables"]:
         unset |= {f"tables.{name}.{key}": value for key, value in _IN_TABLE_SINCE_VERSION_2.items()}

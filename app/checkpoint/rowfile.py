@@ -20,7 +20,7 @@ _READ_BYTES = 16 * 2**20
 
 
 def encode_rows(name: str, records: np.ndarray, layout: RowLayout, scratch: np.ndarray) -> tuple[RowFile, memoryview]:
-    """The file's entry for the manifest, and its content, which lies in the bytes of `scratch`."""
+    """Encode records as a row file. Return its entry for the manifest, and its content, a view of `scratch`."""
     partitions = partitions_of(records["id"])
     keys = records["table"].astype(np.int64) * PARTITIONS + partitions
     distinct, counts = np.unique(keys, return_counts=True)
@@ -41,7 +41,10 @@ def encode_rows(name: str, records: np.ndarray, layout: RowLayout, scratch: np.n
 def read_rows(
     folder: Folder, file: RowFile, wanted: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
 ) -> Iterator[np.ndarray]:
-    """Checked records, a chunk at a time. `wanted` takes tables and partitions, and says which to read."""
+    """Yield a row file's records in chunks. Raises DamageError if they fail a check.
+
+    `wanted` takes the tables and partitions of the file's directory, and returns a mask of those to read.
+    """
     record = file.record
     first_record = file.bytes - file.records * record.itemsize
     entries = _read_directory(folder, file, first_record)
@@ -63,7 +66,7 @@ def read_rows(
 
 
 def _read_directory(folder: Folder, file: RowFile, size: int) -> np.ndarray:
-    """`size` is the bytes before the first record."""
+    """Read and check a row file's directory. `size` is the number of bytes before the first record."""
     count, rest = divmod(size - _HEADER.size, _ENTRY.itemsize)
     if rest or not 0 < count <= file.records:
         raise DamageError(file.name, "its manifest gives it an impossible size")

@@ -1,4 +1,4 @@
-"""Holds plain JSON values against the annotated types that they were stored from."""
+"""Checks plain JSON values against the annotated types that they were stored from."""
 
 import dataclasses
 import functools
@@ -9,16 +9,17 @@ _SCALARS = {int: (int,), float: (int, float), str: (str,), bool: (bool,), NoneTy
 
 
 class MalformedError(ValueError):
-    """Its text is the dotted key of a value that cannot be right."""
+    """A stored value cannot be right. The error's text is the value's dotted key."""
 
 
 def require(condition: object, key: str) -> None:
+    """Raise MalformedError for `key` unless the condition holds."""
     if not condition:
         raise MalformedError(key)
 
 
 def check_shape(kind: Any, value: Any, key: str) -> None:
-    """Raises MalformedError unless the value is of this type. A dataclass is a mapping, which may omit defaults."""
+    """Raise MalformedError unless the value is of this type. A dataclass is a mapping, which may omit defaults."""
     if kind in _SCALARS:
         require(type(value) in _SCALARS[kind], key)
     elif hasattr(kind, "__supertype__"):
@@ -66,7 +67,7 @@ def _check_fields(kind: Any, value: Any, key: str) -> None:
 
 @functools.cache
 def _fields_of(kind: Any) -> tuple[dict[str, Any], list[str]]:
-    """Each field's type, and those that have no default."""
+    """Return the type of each of a dataclass's fields, and the names of the fields that have no default."""
     fields, hints = dataclasses.fields(kind), get_type_hints(kind)
     required = [field.name for field in fields if field.default is field.default_factory is dataclasses.MISSING]
     return {field.name: hints[field.name] for field in fields}, required

@@ -14,7 +14,7 @@ from .resumable import labels_of
 
 
 def in_stored_order(config: Config, stored: dict[str, Any]) -> Config:
-    """Returns the config with its names in the order of a checkpoint's `stored` settings, and new names last."""
+    """Return the config with its names in the order of a checkpoint's `stored` settings, and new names last."""
     data = replace(config.data, dense=_ordered(config.data.dense, stored["data.dense"]))
     if (labels := _ordered(data.labels, labels_of(stored))) != data.labels:
         if labels[0] != data.labels[0]:
@@ -44,7 +44,10 @@ def _tables(tables: dict[str, TableConfig], stored: dict[str, Any]) -> dict[str,
 
 
 def _with_keys_ordered(value: Any, stored: Any) -> Any:
-    """A user's model may go through a mapping of its options in order. Their lists stay as they are."""
+    """Return a model's options, with the keys of every mapping in their stored order. Lists keep their order.
+
+    A user's model may go through a mapping of its options in order.
+    """
     if isinstance(value, dict) and isinstance(stored, dict):
         return {key: _with_keys_ordered(value[key], stored.get(key)) for key in _ordered(value, stored)}
     if isinstance(value, list) and isinstance(stored, list) and len(value) == len(stored):

@@ -19,21 +19,24 @@ _MUST_AGREE = ("dim", "optimizer", "dtype", "frozen", "hash", "buckets")
 
 @dataclass(frozen=True)
 class WarmStart:
+    """The checkpoint that a new run starts from, and which parts of it the run keeps."""
+
     location: str
     manifest: Manifest
     tables: list[str]
-    """Those that go on."""
+    """The tables whose rows are kept."""
     anew: list[str] = field(default_factory=list)
-    """The dense weights that do not."""
+    """The dense weights that are not kept, and start anew."""
 
     @property
     def history(self) -> History:
-        """Steps and samples go on counting. The tables' traffic starts at zero."""
+        """The new run's first history. Steps and samples go on counting, and the tables' traffic starts at zero."""
         before = self.manifest.history
         tables = {name: dict.fromkeys(COUNTERS, 0) | {"rows": before.tables[name]["rows"]} for name in self.tables}
         return History(before.step, before.samples, tables=tables)
 
     def descent(self, config: Config) -> Ancestry:
+        """Return the new run's ancestry, with this checkpoint as its source."""
         before, step = self.manifest.descent, self.manifest.step
         return replace(
             before,
@@ -45,7 +48,10 @@ class WarmStart:
         )
 
     def fitted(self, config: Config) -> Fitted:
-        """The model has learnt from numbers that were scaled and cut this way, so the new data's are too."""
+        """Return what was fitted for the checkpoint, less the parts that do not apply to the new config.
+
+        The model has learnt from numbers that were scaled and bucketed this way, so the new data's must be too.
+        """
         before, transforms = self.manifest.fitted, meanings(self.manifest.settings)["data.transforms"]
         alike = [x for x in config.data.dense if config.data.transforms_of(x) == transforms.get(x, [])]
         return replace(
@@ -57,6 +63,7 @@ class WarmStart:
 
 
 def find_warm_start(config: Config) -> WarmStart | None:
+    """Return the warm start from the latest checkpoint in `run.warm_start`, or None if that is not set."""
     if (location := config.run.warm_start) is None:
         return None
     if (manifest := Archive(Folder(location)).latest()) is None:
@@ -74,7 +81,7 @@ def find_warm_start(config: Config) -> WarmStart | None:
 
 
 def _goes_on(table: str, now: dict[str, Any], then: dict[str, Any], location: str) -> bool:
-    """Refuses a table whose rows would go on, but no longer fit."""
+    """Return whether a table keeps its rows. Raises InputError if it would, but they no longer fit its settings."""
     if table not in then["tables"]:
         return False
     init_from = f"tables.{table}.init_from"
@@ -90,7 +97,10 @@ def _goes_on(table: str, now: dict[str, Any], then: dict[str, Any], location: st
 
 
 def check_same_source(config: Config, last: Manifest) -> None:
-    """A run that has a checkpoint needs its source no more, but would silently ignore another."""
+    """Raise InputError if a run that resumes names another `run.warm_start` than it began from.
+
+    A run that has a checkpoint needs its source no more, so it would silently ignore the new one.
+    """
     if config.run.warm_start and not _is_source(config.run.warm_start, config.run_dir, last.descent):
         raise InputError(
             f"{config.run_dir} holds a run that began from {last.descent.source or 'nothing'}, not run.warm_start. "
@@ -99,7 +109,10 @@ def check_same_source(config: Config, last: Manifest) -> None:
 
 
 def _is_source(location: str, run_dir: str, descent: Ancestry) -> bool:
-    """The source may be where it was, have moved along with the run, or show by its checkpoint that it is the one."""
+    """Return whether `location` is the run's source.
+
+    The source may be where it was, have moved along with the run, or be recognised by its latest checkpoint.
+    """
     if descent.source is None:
         return False
     if without_credentials(location).rstrip("/") == descent.source.rstrip("/"):

@@ -34,6 +34,7 @@ class _MismatchError(Exception):
 
 
 def describe(kind: Any) -> str:
+    """Return a type in words, as error messages and the reference show it."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Literal:
         return " or ".join(map(str, arguments))
@@ -51,13 +52,13 @@ def _keys(kind: Any) -> list[dataclasses.Field]:
 
 
 def to_tree(config: Config) -> dict[str, Any]:
-    """Plain values, which `convert` turns back into the config, less what was fitted."""
+    """Return the config as plain values, without what was fitted. `convert` turns them back into a config."""
     tree = dataclasses.asdict(config)
     return {field.name: tree[field.name] for field in _keys(Config)}
 
 
 def public_tree(config: Config) -> dict[str, Any]:
-    """The same, with no credentials in its URIs. They keep what says where a store is."""
+    """Return `to_tree(config)` with no credentials in its URIs. The URIs keep what says where a store is."""
 
     def cleaned(value: Any) -> Any:
         if isinstance(value, dict):
@@ -70,7 +71,7 @@ def public_tree(config: Config) -> dict[str, Any]:
 
 
 def settings(kind: Any = Config, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field]]:
-    """Every leaf of the schema with its dotted key; `*` stands for a table's name."""
+    """Yield every leaf of the schema with its dotted key, in which `*` stands for a table's name."""
     for field in _keys(kind):
         if "doc" in field.metadata:
             yield prefix + field.name, field
@@ -81,6 +82,7 @@ def settings(kind: Any = Config, prefix: str = "") -> Iterator[tuple[str, datacl
 
 
 def convert(kind: Any, value: Any, key: tuple[str, ...] = ()) -> Any:
+    """Return a plain value as the type `kind`, or raise an InputError that names its `key`."""
     try:
         return _convert(kind, value, key)
     except _MismatchError:
@@ -137,12 +139,14 @@ def _scalar(kind: Any, value: Any) -> Any:
 
 
 def to_location(text: str) -> str:
+    """Return a local path or a `file://` URI as an absolute path. Any other URI stays as it is."""
     if text.startswith("file://"):
         return os.path.abspath(unquote(urlsplit(text).path))
     return text if is_uri(text) else os.path.abspath(os.path.expanduser(text))
 
 
 def _section(kind: Any, mapping: dict[str, Any], key: tuple[str, ...]) -> Any:
+    """Build the dataclass `kind` from a mapping, and check its keys and their limits."""
     fields = {field.name: field for field in _keys(kind)}
     for name in mapping:
         if name not in fields:
@@ -162,6 +166,7 @@ def _section(kind: Any, mapping: dict[str, Any], key: tuple[str, ...]) -> Any:
 
 
 def _unknown(key: tuple[str, ...], siblings: list[str]) -> InputError:
+    """Return the error for an unknown key, with the key that was probably meant."""
     *section, name = key
     dotted = ".".join(key)
     # The nearest key of this section, unless the very name belongs to another one.

@@ -12,6 +12,8 @@ Transform = Literal["log1p", "standardise", "standardize"]
 
 @dataclass(frozen=True)
 class DataConfig:
+    """The `data` section of a config."""
+
     train: list[Location] = setting("Files, folders or globs.")
     label: str | list[str] = setting("The column to predict: 0/1, -1/1, true/false or yes/no. A list learns several.")
     label_threshold: float | dict[str, float] | None = setting(
@@ -91,5 +93,6 @@ class DataConfig:
         return self.list_separator.get(column) if isinstance(self.list_separator, dict) else self.list_separator
 
     def transforms_of(self, column: str) -> list[str]:
+        """Return the names of a dense column's transforms, in order and in one spelling."""
         given = self.transforms.get(column, [])
         return [name.replace("standardize", "standardise") for name in ([given] if isinstance(given, str) else given)]

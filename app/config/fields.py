@@ -36,6 +36,10 @@ class Limits:
 
 
 def setting(doc: str, default: Any = MISSING, **limits: float) -> Any:
+    """Return a dataclass field for a config key, with its documentation and its `Limits`.
+
+    A key without a default is required.
+    """
     metadata = {"doc": doc, "limits": Limits(**limits)}
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata=metadata)
@@ -43,12 +47,14 @@ def setting(doc: str, default: Any = MISSING, **limits: float) -> Any:
 
 
 def refuse_repeats(key: str, names: list[str]) -> None:
+    """Raise InputError if the setting `key` lists a name more than once."""
     for name, count in Counter(names).items():
         if count > 1:
             raise InputError(f"{key} has {name!r} {count} times. Keep one.")
 
 
 def refuse_strangers(key: str, names: dict[str, Any], known_key: str, known: list[str]) -> None:
+    """Raise InputError if the setting `key` has a name that the setting `known_key` does not list."""
     for name in names:
         if name not in known:
             raise InputError(f"{key} names {name!r}, which is not in {known_key}.{suggest(name, known)}")

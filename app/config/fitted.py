@@ -8,16 +8,18 @@ CELL_RULE = 2
 
 @dataclass(frozen=True)
 class Fitted:
+    """The shapes and statistics that were fitted to the training data. Most are by column name."""
+
     widths: dict[str, int] = field(default_factory=dict)
-    """Of the dense columns that are vectors."""
+    """The width of each dense column that holds vectors."""
     signed_labels: list[str] = field(default_factory=list)
-    """Those that say no with -1."""
+    """The labels whose negative class is -1, not 0."""
     moments: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     """The `mean` and `deviation` of each element of a standardised column."""
     boundaries: dict[str, list[float]] = field(default_factory=dict)
-    """Of the tables whose buckets are quantiles."""
+    """The bucket boundaries of each table whose buckets are quantiles."""
     negative_labels: dict[str, str] = field(default_factory=dict)
-    """The other word of each label that has a `data.positive_label`."""
+    """The negative word of each label that has a `data.positive_label`."""
     shapes: dict[str, str] = field(default_factory=dict)
     """What the cells of each feature and weights column hold: a `single` value, a `list`, or a `map` to weights."""
     integer_ids: dict[str, bool] = field(default_factory=dict)
@@ -25,9 +27,10 @@ class Fitted:
     precise: dict[str, bool] = field(default_factory=dict)
     """Whether a column has numbers that float32 cannot tell apart. If so, it is scaled or cut in float64."""
     cell_rule: int = CELL_RULE
-    """The version of the way from a cell to its ids and numbers. A model keeps the one that it was first trained by."""
+    """The version of the rule that turns a cell into ids and numbers. A model keeps the rule it was first trained by.
+    """
 
     @staticmethod
     def from_stored(fields: dict[str, Any]) -> "Fitted":
-        """Reads it from a checkpoint or an export. Those that name no rule were trained by the first."""
+        """Build it from the fields in a checkpoint or an export. Without a `cell_rule`, they were trained by rule 1."""
         return replace(Fitted(**fields), cell_rule=fields.get("cell_rule", 1))

@@ -12,8 +12,13 @@ _TAG = "tag:yaml.org,2002:"
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader with YAML 1.2's core types. Keys are always strings, and may not repeat."""
+
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        """PyYAML takes a tag such as `!!bool` on trust, and fails in many ways on a value that does not fit it."""
+        """Build a value, or raise a YAML error with its line if the value does not fit its tag.
+
+        PyYAML takes a tag such as `!!bool` on trust, and fails in many ways on a value that does not fit it.
+        """
         try:
             return super().construct_object(node, deep)
         except (LookupError, AttributeError, TypeError, ValueError):
@@ -53,7 +58,7 @@ for _name, _pattern in {
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:
-    """`source` names the text in error messages."""
+    """Parse one YAML document into plain values, or raise an InputError that calls the text `source`."""
     try:
         loader = _Loader(text)
         if (root := loader.get_single_node()) is None:
@@ -69,7 +74,10 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
 
 
 def _refuse_huge(root: yaml.Node, source: str) -> None:
-    """Counts with aliases expanded, since a few lines of them can stand for billions of values."""
+    """Raise InputError if the document has more than `MAX_VALUES` values.
+
+    Aliases count as expanded, since a few lines of them can stand for billions of values.
+    """
     pending, count = [root], 0
     while pending:
         node = pending.pop()

@@ -12,7 +12,7 @@ NO_GROUP = -(2**63) + 1
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    """Where each run starts, and where the last one ends."""
+    """Return the offsets of runs with these lengths: where each run starts, and where the last one ends."""
     offsets = np.zeros(lengths.size + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
@@ -20,10 +20,10 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Jagged:
-    """A bag of ids for each sample and feature.
+    """A bag of ids for each sample and feature, as lengths and values, like TorchRec's `KeyedJaggedTensor`.
 
-    The values lie sample after sample, not feature after feature. So a range of samples is a view,
-    and walking the values in order adds a row's gradients in sample order.
+    Unlike there, the values lie sample after sample, not feature after feature. So a range of samples is a view, and
+    walking the values in order adds a row's gradients in sample order.
     """
 
     lengths: np.ndarray  # int32 [samples, features]
@@ -44,7 +44,7 @@ class Jagged:
         return offsets_of(self.lengths.sum(axis=1))
 
     def mean_scales(self) -> np.ndarray:
-        """One over each bag's length or total weight. Zero stays zero."""
+        """Return one over each bag's length, or total weight: float32 [samples, features]. A total of 0 gives 0."""
         totals: np.ndarray = self.lengths
         if self.weights is not None:
             bag_of_id = np.repeat(np.arange(totals.size), self.lengths.ravel())
@@ -52,11 +52,13 @@ class Jagged:
         return np.divide(1, totals, out=np.zeros(totals.shape), where=totals != 0).astype(np.float32)
 
     def slice(self, start: int, stop: int) -> "Jagged":
+        """Return a range of the samples, without copying."""
         ids = slice(self.starts[start], self.starts[stop])
         weights = None if self.weights is None else self.weights[ids]
         return Jagged(self.lengths[start:stop], self.values[ids], weights)
 
     def take(self, samples: np.ndarray) -> "Jagged":
+        """Return a copy of the samples at these positions."""
         starts = self.starts[samples]
         counts = self.starts[samples + 1] - starts
         places = offsets_of(counts)
@@ -70,6 +72,7 @@ class Jagged:
         return Jagged(self.lengths[samples], gather(self.values), weights)
 
     def arrays(self) -> list[np.ndarray]:
+        """Return the lengths, the values and any weights, which `from_arrays` puts together again."""
         return [self.lengths, self.values, *([] if self.weights is None else [self.weights])]
 
     @staticmethod
@@ -87,6 +90,8 @@ class Jagged:
 
 @dataclass(frozen=True)
 class Batch:
+    """Some samples, decoded: their dense inputs, labels, sample weights, groups and ids."""
+
     dense: np.ndarray  # float32 [samples, dense columns]
     labels: np.ndarray  # float32 [samples, labels]
     weights: np.ndarray  # float32 [samples, 1], or [samples, 0] if all samples count alike
@@ -101,14 +106,16 @@ class Batch:
         return [self.dense, self.labels, self.weights, self.groups]
 
     def take(self, samples: np.ndarray) -> "Batch":
+        """Return a copy of the samples at these positions."""
         dense, labels, weights, groups = (array[samples] for array in self._columns)
         return Batch(dense, labels, weights, groups, self.ids.take(samples))
 
     def arrays(self) -> list[np.ndarray]:
+        """Return all of the batch's arrays, which `from_arrays` puts together again."""
         return [*self._columns, *self.ids.arrays()]
 
     def from_arrays(self, arrays: Sequence[np.ndarray]) -> "Batch":
-        """A batch with this one's columns, from the `arrays()` of another, flattened or not."""
+        """Return a batch with the same columns as this one, made from another's `arrays()`, flattened or not."""
         features, count = self.ids.lengths.shape[1], len(self._columns)
         ids = Jagged.from_arrays(arrays[count:], arrays[count].size // features, features)
         dense, labels, weights, groups = (

@@ -22,8 +22,10 @@ from .reading.selection import BadRows, hold_out
 
 @dataclass(frozen=True)
 class Dataset:
+    """The row groups that a run reads, and the count of bad rows that it skips."""
+
     config: Config
-    """With what was fitted."""
+    """The run's config, with what was fitted to the data."""
     train: list[RowGroup]
     eval: list[RowGroup]
     pretrained: dict[str, list[RowGroup]]
@@ -33,17 +35,17 @@ class Dataset:
 
     @property
     def versions(self) -> Versions:
-        """Of the Delta tables that `data.eval` and each `init_from` read."""
+        """The versions of the Delta tables that `data.eval` and each `init_from` read."""
         groups = {f"tables.{name}.init_from": groups for name, groups in self.pretrained.items()}
         groups["data.eval"] = self.eval if self.config.data.eval else []
         return {key: found for key in groups if (found := versions_of(group.path for group in groups[key]))}
 
 
 def open_dataset(config: Config, train_paths: Sequence[str], begun: Versions | None = None) -> Dataset:
-    """Opens the training files, `data.eval` and each `init_from`.
+    """Open the training files, `data.eval` and each `init_from`, and fit the config to the training rows.
 
-    What the config has already `fitted`, from an earlier checkpoint, stays. A run that resumes gives the `versions`
-    of the dataset that it has `begun` on.
+    What the config has already `fitted`, from an earlier checkpoint, stays. A run that resumes gives the `versions` of
+    the dataset that it has `begun` on.
     """
     data = config.data
     root = join(config.run_dir, FOLDER)
@@ -76,7 +78,7 @@ def open_dataset(config: Config, train_paths: Sequence[str], begun: Versions | N
 
 
 def _split(config: Config, groups: list[RowGroup]) -> tuple[list[RowGroup], list[RowGroup]]:
-    """The rows to train on, and those that are held out."""
+    """Return the rows to train on, and the rows that `data.holdout` keeps for evaluation."""
     if not config.data.holdout:
         return groups, []
     train, evaluation = hold_out(groups, config.data.holdout, config.run.seed)
@@ -98,7 +100,11 @@ def open_to_score(
     bad: BadRows,
     kept: Sequence[Column] = (),
 ) -> tuple[list[RowGroup], Files]:
-    """Decodes the first rows, so that a wrong file is refused before any work is done."""
+    """Open the files to evaluate or score, and return their row groups without the bad rows, and the files.
+
+    It decodes the first rows, so that a wrong file is refused before any work is done. `key` is the setting that errors
+    name, converted copies go under `root`, and `kept` are columns to read beside the model's.
+    """
     return _open_to_score(config, key, list_files(key, locations), purpose, root, bad, kept)
 
 

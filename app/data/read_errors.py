@@ -14,6 +14,10 @@ from ..text.uris import is_uri
 
 @contextmanager
 def reading(path: str, kind: str = "") -> Iterator[None]:
+    """Turn a failure to read in the block into an error that names `path`, and its format `kind` if given.
+
+    A store's outage becomes a TransientError, and anything else an InputError.
+    """
     try:
         yield
     except (OSError, EOFError, UnicodeError, lzma.LZMAError, pa.ArrowException) as error:

@@ -13,21 +13,26 @@ from .decoding.arrays import BadValueError, plain
 
 
 class BadRowError(InputError):
+    """A row has a value that cannot be decoded. The message names its file, row and column."""
+
     index: int
-    """Among the records that it was found in."""
+    """The row's position among the records that it was found in."""
 
 
 def describe_fault(path: str, place: str, column: str | None, problem: str) -> str:
+    """Return a message that begins with the place of a problem, as in `a.csv, line 7, column 'age'`."""
     return f"{path}, {place}" + ("" if column is None else f", column {column!r}") + f": {problem}."
 
 
 @dataclass(frozen=True)
 class Records:
+    """Some rows of one file, as an Arrow array for each column, with their numbers in the file."""
+
     path: str
     rows: np.ndarray
-    """Each one's number in the file."""
+    """Each row's number in the file."""
     arrays: dict[str, pa.Array]
-    """By `Column.field`."""
+    """The columns' arrays, by `Column.field`."""
     unit: str = "row"
     """What `rows` counts: rows from 0, or a text file's lines from 1."""
 
@@ -58,7 +63,7 @@ class Records:
 
     @contextmanager
     def blaming(self, column: Column) -> Iterator[None]:
-        """Gives a bad value its place."""
+        """Turn a BadValueError in the block into a BadRowError that names the file, the row and this column."""
         try:
             yield
         except BadValueError as error:

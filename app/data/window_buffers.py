@@ -10,12 +10,13 @@ from .batch import Batch
 
 
 class WindowBuffers:
-    """A window is valid until the next but one is begun."""
+    """Two sets of buffers that hold decoded windows in turn, so each window is overwritten by the next but one."""
 
     def __init__(self) -> None:
         self._turns: deque[list[np.ndarray]] = deque([[], []])
 
     def concat(self, empty: Batch, parts: Iterable[Batch]) -> Batch:
+        """Concatenate batches into the older set of buffers. `empty` is a batch of no samples with their columns."""
         self._turns.rotate()
         buffers = self._turns[0] = self._turns[0] or [array.reshape(-1) for array in empty.arrays()]
         used = [0] * len(buffers)

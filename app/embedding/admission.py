@@ -11,10 +11,11 @@ _SAVED = np.dtype([("position", "<u4"), ("entry", "<u4")])
 
 
 class Admission:
-    """One table's counters. An entry is 22 bits of its id's hash, then its count.
+    """Counts how often each of a table's ids has been seen, and admits an id once that reaches `threshold`.
 
-    It lies in a set of eight, which forgets the one that was seen longest ago. Each set belongs to one partition, so
-    it sees the same ids on whichever shard owns that.
+    An entry is 22 bits of its id's hash, then its count. Entries lie in sets of eight, and a full set forgets the id
+    that was seen longest ago. Each set belongs to one partition, so it sees the same ids on whichever shard owns that
+    partition.
     """
 
     def __init__(self, threshold: int, counters: int) -> None:
@@ -22,18 +23,19 @@ class Admission:
         self._entries = lazy_zeros((PARTITIONS, max(counters // (PARTITIONS * _WAYS), 1), _WAYS), np.uint32)
 
     def admit(self, ids: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Takes a step's distinct ids, with how often it has each. Returns which of them get a row now."""
+        """Count a step's distinct `ids`, which occur `counts` times. Return a mask of the ids that get a row now."""
         order, admitted = np.argsort(ids), np.empty(len(ids), bool)
         admitted[order] = _count(self._entries, ids[order], counts[order], self._threshold)
         return admitted
 
     def save(self) -> bytes:
+        """Return the counters that are in use, as a checkpoint stores them."""
         saved = np.empty(len(positions := np.flatnonzero(self._entries)), _SAVED)
         saved["position"], saved["entry"] = positions, self._entries.reshape(-1)[positions]
         return saved.tobytes()
 
     def load(self, content: bytes, owned: np.ndarray) -> None:
-        """`owned` says which partitions to take."""
+        """Take over saved counters, of the partitions for which the mask `owned` is true."""
         saved = np.frombuffer(content, _SAVED)
         saved = saved[owned[saved["position"] // self._entries[0].size]]
         self._entries.reshape(-1)[saved["position"]] = saved["entry"]

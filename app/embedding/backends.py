@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_backend(device: torch.device, banks: Sequence[Bank]) -> TorchBackend:
+    """Return the fastest back end that works on this device, for these banks."""
     if device.type == "cpu":
         has_fbgemm()  # Its import takes seconds, which should not fall in the first step.
         return CpuBackend()
@@ -31,7 +32,7 @@ def choose_backend(device: torch.device, banks: Sequence[Bank]) -> TorchBackend:
 
 
 def checked(backend: TorchBackend, banks: Sequence[Bank]) -> TorchBackend:
-    """Replaces each kernel that fails or disagrees, for any of these banks, with the reference's."""
+    """Return the back end, with the reference in place of each kernel that fails or disagrees for any of the banks."""
     reference = TorchBackend(backend.device)
     for kernel in ("pool", "accumulate", "update"):
         try:
@@ -51,6 +52,7 @@ def checked(backend: TorchBackend, banks: Sequence[Bank]) -> TorchBackend:
 
 
 def _try(kernel: str, backend: TorchBackend, bank: Bank) -> list[Tensor]:
+    """Run one of a back end's kernels on small, seeded inputs of the bank's layout, and return its outputs."""
     rng, layout, upload = np.random.default_rng(0), bank.layout, backend.streams.compute.upload
 
     def numbers(*shape: int) -> Tensor:

@@ -21,16 +21,22 @@ _FLUSH_BYTES = 16 * 2**20
 
 
 class Admitted(NamedTuple):
+    """The slots that `Cache.admit` gave to rows, and the work that is left in order to fill them."""
+
     slots: np.ndarray
     from_host: np.ndarray
     """Whether each row was in the host tier."""
     evicted_tables: np.ndarray
+    """The table of each row that was evicted to make room."""
     load: Callable[[], None]
-    """Brings the other rows from SSD, or makes them. It must be called, on any thread."""
+    """Reads the rows that were not in the host tier from SSD, or initialises them. It must be called, on any thread."""
 
 
 class Cache:
-    """One thread moves rows in and out. Another may train the slots that are pinned."""
+    """One bank's cache of rows on the device, in front of an optional host tier and the store on SSD.
+
+    One thread moves rows in and out. Another may train the slots that are pinned.
+    """
 
     def __init__(
         self, bank: Bank, store: Store, initializer: Initializer, backend: TorchBackend, host_slots: int
@@ -41,7 +47,7 @@ class Cache:
         self.resize(0)
 
     def resize(self, capacity: int) -> None:
-        """Forgets the rows in the device's slots."""
+        """Replace the device's slots with `capacity` empty ones. Their rows are lost, so call `empty` first."""
         streams = self._backend.streams
         streams.rows.record_event().synchronize()  # Copies may still be bound for the old slots.
         self.tier = Tier(self._layout, self._backend, capacity)
@@ -50,7 +56,7 @@ class Cache:
         )  # Computation may still use the memory that the new ones got.
 
     def empty(self) -> None:
-        """Moves every row off the device and frees the slots' memory. No slot may be pinned."""
+        """Move every row off the device and free the slots' memory. No slot may be pinned."""
         chunk, filled = max(1, _FLUSH_BYTES // self._layout.row_bytes), self.tier.slots.filled
         for start in range(0, filled, chunk):
             self._evict(np.arange(start, min(start + chunk, filled)))
@@ -62,6 +68,7 @@ class Cache:
         self.resize(0)
 
     def snapshot(self, since: int) -> Snapshot:
+        """Return a snapshot of the rows that were trained after the step `since`, and have not expired."""
         return Snapshot(self._tiers, self.store, max(since, self.store.expired_through))
 
     @property
@@ -69,7 +76,10 @@ class Cache:
         return [self.tier, self.host] if self.host else [self.tier]
 
     def admit(self, tables: np.ndarray, ids: np.ndarray) -> Admitted:
-        """Gives rows pinned slots."""
+        """Give pinned slots to distinct rows that are not on the device, evicting others as needed.
+
+        The slots hold all of their rows only once the result's `load` has run.
+        """
         tier, host_slots = self.tier, self.host.slots.find(tables, ids) if self.host else np.full(len(ids), -1)
         empty, victims = tier.slots.claim(tables, ids)
         slots, evicted, near = np.concatenate([empty, victims]), tier.slots.tables[victims], host_slots >= 0
@@ -96,7 +106,7 @@ class Cache:
         copy_rows(records["weights"], chosen, narrow(first, self._layout.dtype), None)
 
     def renew(self, slots: np.ndarray, admitted: np.ndarray) -> None:
-        """Makes these pinned rows untrained again: with their first values if they are admitted, else zeros."""
+        """Make these pinned rows untrained again: with their first values if they are admitted, else zeros."""
         streams = self._backend.streams
         records = self._layout.blank(self.tier.slots.tables[slots], self.tier.slots.ids[slots])
         self.initialise(records, np.flatnonzero(admitted))
@@ -106,7 +116,7 @@ class Cache:
         streams.compute.wait_event(streams.rows.record_event())
 
     def expire(self, step: int) -> None:
-        """Notes that this step has been trained."""
+        """Let the rows expire that are too old now that this step has been trained."""
         if (lifetime := self.bank.expire_after_steps) and step >= lifetime:
             self.store.expired_through = step - lifetime
 
@@ -118,12 +128,13 @@ class Cache:
             self.store.write(self.tier.copy(slots[self.tier.dirty[slots]]))
 
     def mark_trained(self, slots: np.ndarray, step: int) -> None:
+        """Record that this step has updated the rows in these slots."""
         self.census.train(self.tier.slots.tables, slots, self.tier.steps[slots], step)
         self.tier.steps[slots], self.tier.dirty[slots] = step, True
         self.expire(step)
 
     def peek(self, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        """The rows as they are now, changing nothing. One that is absent is zeros."""
+        """Return the rows' present values as whole records, without caching them. An absent row has zero weights."""
         records, found = self._layout.blank(tables, ids), np.zeros(len(ids), bool)
         for tier in self._tiers:
             slots = tier.slots.find(tables, ids)
@@ -135,5 +146,5 @@ class Cache:
         return records
 
     def is_absent(self, steps: np.ndarray) -> np.ndarray:
-        """Whether rows of these steps count as none, being untrained or expired."""
+        """Return whether rows that were last trained at these steps count as absent: untrained, or expired."""
         return steps <= max(UNTRAINED, self.store.expired_through)

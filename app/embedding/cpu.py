@@ -21,7 +21,10 @@ U64 = np.uint64
 
 
 class CpuBackend(TorchBackend):
-    """Rows move through NumPy: torch would start a second team of threads on the prefetch thread."""
+    """The back end for rows in host memory.
+
+    Rows move through NumPy: torch would start a second team of threads on the prefetch thread.
+    """
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
@@ -63,7 +66,7 @@ class CpuBackend(TorchBackend):
 
 @kernel
 def _boundary(indices: np.ndarray, part: int, parts: int) -> int:
-    """The first row of a part, such that parts have about as many ids each."""
+    """Return the first row of a part, chosen so that the parts have about as many ids each."""
     if part == 0 or part == parts:
         return 0 if part == 0 else 2**62
     sample = np.sort(indices[np.arange(_SAMPLE) * 2654435761 % len(indices)])
@@ -80,7 +83,10 @@ def _accumulate(
     weights: np.ndarray,
     pooled: np.ndarray,
 ) -> None:
-    """Each part has rows of its own, so a row's gradients are added in sample order however many there are."""
+    """Add each bag's gradient in `pooled` to the gradients of its rows, for one part of the rows.
+
+    Each part has rows of its own, so a row's gradients are added in sample order, however many parts there are.
+    """
     dim, width = gradients.shape[1], gradients.strides[0]
     rows, bags, whole = address_of(gradients), address_of(pooled), dim // LANES * LANES
     low, high = _boundary(indices, part, parts), _boundary(indices, part + 1, parts)
@@ -119,7 +125,11 @@ def _update(
     seconds: int,
     by: Coefficients,
 ) -> None:
-    """Gradient `i` belongs to `weights[rows[i]]` and `state[slots[i]]`."""
+    """Apply the optimizer's rule to one part of the rows.
+
+    Gradient `i` belongs to `weights[rows[i]]` and `state[slots[i]]`. The first `seconds` numbers of a row's state are
+    its second moments.
+    """
     dim, has_first = weights.shape[1], state.shape[1] > seconds
     for i in range(len(slots) * part // parts, len(slots) * (part + 1) // parts):
         if i + AHEAD < len(slots):

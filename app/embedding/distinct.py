@@ -12,7 +12,7 @@ from ..kernels.jit import kernel
 
 @dataclass(frozen=True)
 class Distinct:
-    """Rows, table after table."""
+    """The distinct rows that some ids refer to, table after table, with the inverse index `row_of_id`."""
 
     tables: np.ndarray  # int32 [rows]
     ids: np.ndarray  # int64 [rows]
@@ -23,6 +23,7 @@ class Distinct:
 
     @staticmethod
     def of(bags: Jagged, table_of_feature: np.ndarray) -> "Distinct":
+        """Deduplicate the ids of some bags. Features that share a table share its rows."""
         count = len(bags.values)
         tables, ids, row_of_id = (np.empty(count, np.int32), np.empty(count, np.int64), np.empty(count, np.int64))
         order = np.argsort(table_of_feature, kind="stable")
@@ -30,7 +31,10 @@ class Distinct:
         return Distinct(tables[:rows].copy(), ids[:rows].copy(), row_of_id)
 
     def among(self, tables: Sequence[np.ndarray], ids: Sequence[np.ndarray], own: int) -> "Distinct":
-        """The same ids as rows of the union of several ranks' rows, of which these are number `own`."""
+        """Return the union of several ranks' rows, with `row_of_id` mapping this rank's ids into the union.
+
+        `tables` and `ids` have an array for each rank, and this rank's are at index `own`.
+        """
         every = np.concatenate(ids)
         union = Distinct.of(Jagged(np.ones((1, len(every)), np.int32), every, None), np.concatenate(tables))
         return Distinct(union.tables, union.ids, union.row_of_id[sum(map(len, ids[:own])) + self.row_of_id])
@@ -46,7 +50,10 @@ class Bags:
 
 @kernel
 def _entry(known: np.ndarray, shift: np.uint64, row_id: int) -> np.uint64:
-    """The id's entry, or the free one where it would go. An entry is an id, then its row's number plus one."""
+    """Return the position of the id's entry in the hash table `known`, or of the free entry where it would go.
+
+    An entry is an id, then its row's number plus one.
+    """
     at, mask = (U64(row_id) ^ U64(row_id) >> U64(32)) * GOLDEN >> shift, ~U64(0) >> shift
     while known[at, 1] != 0 and known[at, 0] != row_id:
         at = (at + U64(1)) & mask
@@ -63,7 +70,11 @@ def _deduplicate(
     ids: np.ndarray,
     row_of_id: np.ndarray,
 ) -> int:
-    """A table at a time, in a hash table that grows with its distinct rows, to stay in the processor's cache."""
+    """Fill in `tables`, `ids` and `row_of_id`, and return the number of distinct rows.
+
+    It works on one table at a time, in a hash table that grows with that table's distinct rows, so as to stay in the
+    processor's cache.
+    """
     known, table, first, rows, bits = np.zeros((1, 2), np.int64), -1, 0, 0, 0
     for feature in order:
         if table_of_feature[feature] != table:

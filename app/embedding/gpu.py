@@ -15,7 +15,7 @@ _EXACT = Grid(0, 0, 0.0)
 
 
 class GpuBackend(TorchBackend):
-    """Under Triton's interpreter it runs on the CPU too."""
+    """The back end for rows on a GPU. Under Triton's interpreter it runs on the CPU too."""
 
     def pool(self, rows: Tensor, bags: DeviceBags) -> Tensor:
         fits = has_fbgemm() and cuda_can_pool(rows) and len(bags.indices)

@@ -9,13 +9,18 @@ from .tier import Tier
 
 
 class HostTier(Tier):
-    """A row that is also on the device may be out of date here. It is replaced when it leaves the device again."""
+    """The cache level between the device and the store. It writes back the dirty rows that it evicts.
+
+    A row that is also on the device may be out of date here. The copy here is replaced when the row leaves the device
+    again.
+    """
 
     def __init__(self, layout: RowLayout, store: Store, capacity: int) -> None:
         super().__init__(layout, CpuBackend(), capacity)
         self._store = store
 
     def take_in(self, records: np.ndarray, dirty: np.ndarray) -> None:
+        """Cache the records that the device has evicted. `dirty` says which are newer than the store's."""
         for start in range(0, len(records), self.slots.capacity):
             part = records[start : start + self.slots.capacity]
             slots = self.slots.find(part["table"], part["id"])
@@ -30,7 +35,7 @@ class HostTier(Tier):
             self.slots.unpin(slots)
 
     def hand_up(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Records, and which of them are dirty. Storing those becomes the job of the tier above."""
+        """Return the records in these slots, and which are dirty. Storing those becomes the device tier's job."""
         dirty = self.dirty[slots]
         self.dirty[slots] = False
         return self.copy(slots), dirty

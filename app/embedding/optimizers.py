@@ -15,7 +15,7 @@ from ..storage.layout import RowLayout
 
 
 def moments(optimizer: str, dim: int) -> tuple[int, int]:
-    """How many second and first moments a row keeps. Its state holds them in that order."""
+    """Return how many second and first moments a row keeps. Its state holds them in that order."""
     return {
         "sgd": (0, 0),
         "rowwise_adagrad": (1, 0),
@@ -26,11 +26,14 @@ def moments(optimizer: str, dim: int) -> tuple[int, int]:
 
 
 def row_layout(config: EmbeddingConfig, dim: int, frozen: bool = False) -> RowLayout:
+    """Return the layout of a table's rows. A frozen table keeps no optimizer state."""
     state = 0 if frozen else sum(moments(config.optimizer, dim))
     return RowLayout(dim, state, config.offload_optimizer_state, config.dtype)
 
 
 class Coefficients(NamedTuple):
+    """The constants of the rule at the top of this module, for one step."""
+
     rate: float
     shrink: float
     eps: float
@@ -43,6 +46,8 @@ class Coefficients(NamedTuple):
 
 @dataclass(frozen=True)
 class Update:
+    """What one optimizer step needs to know, beside the rows and their gradients."""
+
     config: EmbeddingConfig
     step: int
     """The global step, from 1."""

@@ -21,21 +21,25 @@ class DeviceBags:
 
 
 def as_stored(rows: Tensor) -> Tensor:
-    """16-bit weights as their bits, which NumPy can hold."""
+    """View 16-bit weights as int16 bits, which NumPy can hold. float32 weights stay as they are."""
     return rows if rows.dtype == torch.float32 else rows.view(torch.int16)
 
 
 class TorchBackend:
-    """Rows move on their own stream. The kernels run on the current one."""
+    """Allocates, moves, pools and updates rows on one device, with plain torch operators.
+
+    Rows move on their own stream, `streams.rows`. The kernels run on the current stream.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.streams = device, Streams.on(device)
 
     def allocate(self, rows: int, width: int, dtype: str = "float32") -> Tensor:
+        """Return a tensor [rows, width] on the device, whose values are not set."""
         return torch.empty(rows, width, dtype=getattr(torch, dtype), device=self.device)
 
     def read_rows(self, source: Tensor, slots: np.ndarray, values: np.ndarray) -> None:
-        """Blocks this thread until they have arrived."""
+        """Copy `source[slots]` into the host array `values`, and block until the rows have arrived."""
         if values.size:
             stream = self.streams.rows
             chosen = stream.upload(slots)
@@ -44,19 +48,20 @@ class TorchBackend:
             values[:] = arriving
 
     def write_rows(self, target: Tensor, slots: np.ndarray, values: np.ndarray) -> None:
+        """Queue a copy of the host array `values` to `target[slots]`, on the rows' stream."""
         if values.size:
             stream = self.streams.rows
             chosen, rows = stream.upload(slots), stream.upload(np.ascontiguousarray(values))
             stream.run(lambda: as_stored(target).index_copy_(0, chosen, rows))
 
     def pool(self, rows: Tensor, bags: DeviceBags) -> Tensor:
-        """Each bag's weighted sum: [bags, dim]."""
+        """Return the weighted sum of each bag's rows: [bags, dim]."""
         return torch.nn.functional.embedding_bag(
             bags.indices, rows, bags.offsets, mode="sum", per_sample_weights=bags.weights, include_last_offset=True
         )
 
     def accumulate(self, gradients: Tensor, bags: DeviceBags, pooled_gradients: Tensor) -> None:
-        """Adds each bag's gradient to those of its rows."""
+        """Add each bag's gradient, from `pooled_gradients` [bags, dim], to its rows of `gradients` [rows, dim]."""
         spread = pooled_gradients.repeat_interleave(bags.offsets.diff(), dim=0, output_size=len(bags.indices))
         if bags.weights is not None:
             spread *= bags.weights[:, None]
@@ -67,7 +72,7 @@ class TorchBackend:
             gradients.index_put_((bags.indices,), spread, accumulate=True)
 
     def update(self, weights: Tensor, state: Tensor, slots: Tensor, gradients: Tensor, update: Update) -> None:
-        """Applies `gradients[i]` to the row in `slots[i]`. The slots are distinct."""
+        """Apply `gradients[i]` to the row in `slots[i]`. The slots are distinct."""
         seconds, firsts = moments(update.config.optimizer, weights.shape[1])
         by, direction, kept = update.coefficients, gradients * update.scale, state[slots]
         second, first, square = kept[:, :seconds], kept[:, seconds:], direction.square()

@@ -12,11 +12,11 @@ from ..kernels.jit import kernel
 
 
 class Grid(NamedTuple):
-    """A type's numbers, in terms of float32's biased exponents."""
+    """The numbers that a 16-bit type can hold, in terms of float32's biased exponents."""
 
     mantissa_bits: int
     least_exponent: int
-    """Below it, the numbers are evenly spaced."""
+    """The exponent below which the numbers are evenly spaced."""
     largest: float
 
 
@@ -27,7 +27,10 @@ GRIDS = {
 
 
 def round_tensor(rows: Tensor, noise: Tensor, grid: Grid) -> Tensor:
-    """Each number moves to a neighbour on the grid, with the chances that keep its expected value."""
+    """Round float32 `rows` [rows, dim] stochastically to the grid, with a seed for each row in `noise`.
+
+    Each number moves to a neighbour on the grid, with the chances that keep its expected value.
+    """
     exponents = ((rows.view(torch.int32) >> 23) & 255).clamp(min=grid.least_exponent)
     spacing = ((exponents - grid.mantissa_bits) << 23).view(torch.float32)
     # `mix`, in the signed arithmetic that torch has.
@@ -49,7 +52,7 @@ def _shifted(x: Tensor, bits: int) -> Tensor:
 
 @kernel
 def round_array(rows: np.ndarray, noise: np.ndarray, grid: Grid) -> None:
-    """The same, in place."""
+    """Round NumPy rows in place, just as `round_tensor` rounds a tensor."""
     largest = np.float32(grid.largest)
     for i in range(len(rows)):
         row, stream = rows[i], U64(noise[i])

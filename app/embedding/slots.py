@@ -16,10 +16,11 @@ _TURNOVERS_PER_HALVING = 5
 
 
 class Slots:
-    """Evicts the least used of the slots that a clock's hand passes next.
+    """Maps rows to the slots of a cache, and chooses the rows to evict.
 
-    An evicted row's count of uses lives on as a ghost of two bytes, so that a row which keeps coming back earns its
-    place. All counts are halved as the cache turns over, so that rows which were once popular lose theirs.
+    It evicts the least used of the unpinned slots that a clock's hand passes next. An evicted row's count of uses lives
+    on as a ghost of two bytes, so that a row which keeps coming back earns its place. All counts are halved as the
+    cache turns over, so that rows which were once popular lose theirs.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -32,18 +33,21 @@ class Slots:
         self._hand = self._evictions = 0
 
     def find(self, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        """Each row's slot, or -1."""
+        """Return each row's slot, or -1 for a row that is not cached."""
         return self._index.get(tables, ids)
 
     def pin(self, slots: np.ndarray) -> None:
-        """Keeps these distinct slots from eviction until they are unpinned, and counts a use of each."""
+        """Keep these distinct slots from eviction until they are unpinned, and count a use of each."""
         self.unpinned -= _pin(self._pins, self._uses, slots)
 
     def unpin(self, slots: np.ndarray) -> None:
         self.unpinned += _unpin(self._pins, slots)
 
     def claim(self, tables: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Pins a slot for each new row. Returns those that were empty, then those that hold a row to evict."""
+        """Pin a slot for each new row. Return the slots that were empty, and the slots that hold a row to evict.
+
+        The caller saves the evicted rows, and then calls `assign`.
+        """
         assert len(ids) <= self.unpinned
         empty = np.arange(self.filled, min(self.filled + len(ids), self.capacity))
         self._pins[empty] = self._uses[empty] = 1
@@ -58,6 +62,7 @@ class Slots:
         return empty, victims
 
     def assign(self, slots: np.ndarray, tables: np.ndarray, ids: np.ndarray) -> None:
+        """Record which rows the claimed slots hold now."""
         self.tables[slots], self.ids[slots] = tables, ids
         self._index.put(tables, ids, slots)
 
@@ -90,7 +95,7 @@ def _unpin(pins: np.ndarray, slots: np.ndarray) -> int:
 
 @kernel
 def _choose(pins: np.ndarray, uses: np.ndarray, hand: int, victims: np.ndarray) -> int:
-    """Pins the victims, and returns where the hand stops."""
+    """Pin the least used unpinned slots ahead of the hand, and list them in `victims`. Return where the hand stops."""
     having, at, candidates, passed = np.zeros(_MAX_USES + 1, np.int64), hand, 0, 0
     while candidates < _CANDIDATES * len(victims) and passed < len(pins):
         if pins[at] == 0:
@@ -122,7 +127,11 @@ def _hashes(tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
 def _exchange_ghosts(
     ghosts: np.ndarray, uses: np.ndarray, slots: np.ndarray, leaving: np.ndarray, coming: np.ndarray
 ) -> None:
-    """A ghost is 12 bits of its row's hash, then 4 of uses. It lies among four, and replaces the least used."""
+    """Keep the leaving rows' counts of uses as ghosts, and give the coming rows the counts of their own ghosts.
+
+    `leaving` and `coming` are the rows' hashes. A ghost is 12 bits of its row's hash, then 4 bits of uses. Ghosts lie
+    in sets of four, and a new ghost replaces the least used of its set.
+    """
     sets = len(ghosts) // 4
     for i in range(len(slots)):
         if i + AHEAD < len(slots):
@@ -143,6 +152,6 @@ def _exchange_ghosts(
 
 @kernel
 def _halve(counts: np.ndarray) -> None:
-    """The low four bits."""
+    """Halve the count of uses in the low four bits of each number."""
     for i in range(len(counts)):
         counts[i] -= ((counts[i] & _MAX_USES) + 1) >> 1

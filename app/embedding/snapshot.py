@@ -17,7 +17,10 @@ _CHUNK_BYTES = 2**20
 
 
 class _Capture:
-    """Copy on write: a row that is about to change before it has been read is set aside in a file."""
+    """A copy-on-write snapshot of some of a tier's slots.
+
+    A row that is about to change before it has been read is set aside in a file.
+    """
 
     def __init__(self, tier: Tier, slots: np.ndarray, folder: Path) -> None:
         self._tier, self._folder, self._lock = tier, folder, threading.Lock()
@@ -57,7 +60,10 @@ class _Capture:
 
 
 class Snapshot:
-    """Made between steps, while no row moves. The first tier has the newest values."""
+    """The rows that were trained after the step `since`, in the cache's tiers and in the store.
+
+    Make it between steps, while no row moves, and close it after use. The first of `tiers` has the newest values.
+    """
 
     def __init__(self, tiers: Sequence[Tier], store: Store, since: int) -> None:
         self.layout, captures = tiers[0].layout, []
@@ -72,7 +78,7 @@ class Snapshot:
         self._parts: list[_Capture | FrozenStore] = [*captures, store.freeze(since, tables, ids)]
 
     def records(self) -> Iterator[np.ndarray]:
-        """The rows trained after `since`, once each, as whole records with checksums."""
+        """Yield the rows in chunks, each row once, as whole records with checksums."""
         for part in self._parts:
             yield from part.records()
 

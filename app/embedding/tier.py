@@ -11,7 +11,10 @@ from .slots import Slots
 
 
 class Tier:
-    """Weights lie apart from state, since TBE pools contiguous rows."""
+    """One level of a cache: the weights, optimizer state and last step of the row in each slot.
+
+    Weights lie apart from state, since TBE pools contiguous rows.
+    """
 
     def __init__(self, layout: RowLayout, backend: TorchBackend, capacity: int) -> None:
         self.layout, self._backend = layout, backend
@@ -25,7 +28,7 @@ class Tier:
         """Called with slots whose rows are about to be updated or evicted."""
 
     def copy(self, slots: np.ndarray) -> np.ndarray:
-        """Whole records, without checksums."""
+        """Return the rows in these slots as whole records, without checksums."""
         records = np.empty(len(slots), self.layout.whole)
         records["table"], records["id"] = self.slots.tables[slots], self.slots.ids[slots]
         records["step"] = self.steps[slots]
@@ -34,11 +37,12 @@ class Tier:
         return records
 
     def assign(self, slots: np.ndarray, tables: np.ndarray, ids: np.ndarray) -> None:
+        """Record which rows the claimed slots hold now, and count them as clean."""
         self.slots.assign(slots, tables, ids)
         self.dirty[slots] = False
 
     def fill(self, slots: np.ndarray, records: np.ndarray) -> None:
-        """Any thread may, while the slots are pinned."""
+        """Write whole records into these slots. Any thread may call it, while the slots are pinned."""
         self._backend.write_rows(self.weights, slots, records["weights"])
         self._backend.write_rows(self.state, slots, records["state"])
         self.steps[slots] = records["step"]

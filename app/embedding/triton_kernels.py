@@ -23,7 +23,7 @@ def add_runs(
     CHUNK: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """Adds item `i` to `target[keys[i]]`, for sorted keys. It is `source[bags[i]] * weights[i]`, if those are given.
+    """Add item `i` to `target[keys[i]]`, for sorted keys. It is `source[bags[i]] * weights[i]`, if those are given.
 
     A program sums one chunk in order. Its first and last runs may go on in other chunks, so it leaves them in
     `edge_sums` for another pass, if that is given. So one program writes each row, and a long run is summed as a tree.
@@ -60,7 +60,7 @@ def add_runs(
 
 @triton.jit
 def _round(x, streams, columns, MANTISSA_BITS: tl.constexpr, LEAST_EXPONENT: tl.constexpr, largest):
-    """As `rounding.round_tensor`."""
+    """Round stochastically, just as `rounding.round_tensor` does."""
     exponents = tl.maximum((x.to(tl.int32, bitcast=True) >> 23) & 255, LEAST_EXPONENT)
     spacing = ((exponents - MANTISSA_BITS) << 23).to(tl.float32, bitcast=True)
     bits = streams.to(tl.uint64, bitcast=True) + (columns + 1).to(tl.uint64) * _GOLDEN
@@ -97,7 +97,7 @@ def update_rows(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """The rule in `optimizers`, for ROWS rows a program. bfloat16 weights come as their bits."""
+    """Apply the rule in `optimizers` to ROWS rows in each program. bfloat16 weights come as their bits."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
     exists = rows < count

@@ -20,17 +20,17 @@ _REFUSAL = re.compile(
 
 
 def is_outage(error: Exception) -> bool:
-    """Whether a store was out of reach, failing or too busy, so that the same call may work later."""
+    """Return whether a store was out of reach, failing or too busy, so that the same call may work later."""
     return isinstance(error, ConnectionError | TimeoutError) or _OUTAGE.search(str(error)) is not None
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether a store did not accept the credentials."""
+    """Return whether a store did not accept the credentials."""
     return _REFUSAL.search(str(error)) is not None
 
 
 def cause_of(error: Exception) -> str:
-    """What went wrong, in one line without credentials, for a message that names the path itself."""
+    """Return what went wrong, in one line without credentials, for a message that names the path itself."""
     if isinstance(error, OSError) and error.errno:
         return os.strerror(error.errno)
     return without_credentials(str(error).strip().partition("\n")[0]).rstrip(".")

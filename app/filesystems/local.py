@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def sync_path(path: Path) -> None:
-    """Makes a local file's content, or a folder's entries, survive a power cut."""
+    """Flush a local file's content, or a folder's entries, so that they survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -14,11 +14,12 @@ def sync_path(path: Path) -> None:
 
 
 def nearest_existing(path: str) -> Path:
+    """Return the path if it exists, or else the nearest folder above it that does."""
     return next(folder for folder in (Path(path), *Path(path).parents) if os.path.exists(folder))
 
 
 def make_synced_folder(folder: Path) -> None:
-    """Makes a folder and its parents, so that they survive a power cut."""
+    """Make a folder and its parents, and flush them so that they survive a power cut."""
     if not folder.is_dir():
         make_synced_folder(folder.parent)
         folder.mkdir(exist_ok=True)

@@ -17,7 +17,7 @@ _connect = functools.cache(connect)
 
 
 def locate(location: str) -> tuple[fs.FileSystem, str]:
-    """The file system, and the path within it."""
+    """Return the file system of a path or URI, and the path within that file system."""
     if not is_uri(location):
         return _LOCAL, location
     try:
@@ -33,11 +33,12 @@ def locate(location: str) -> tuple[fs.FileSystem, str]:
 
 
 def unreachable(location: str, error: Exception) -> TransientError:
+    """Return the error for a store that is out of reach for now."""
     return TransientError(f"Cannot reach {location}: {cause_of(error)}. Check the network and the server.")
 
 
 def open_file(location: str) -> pa.NativeFile:
-    """Opens a file for reading at any position."""
+    """Open a path or URI for reading at any position."""
     filesystem, path = locate(location)
     # GCS shows a file as closed, and hides why, if its first download fails. Opening it again finds out if it is gone.
     for _ in range(2):

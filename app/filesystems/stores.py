@@ -5,11 +5,11 @@ from typing import Any
 from pyarrow import fs
 
 S3_RETRIES = 10
-"""The pauses between them double from 50 ms, and add up to 26 s."""
+"""How often a request to S3 is retried. The pauses double from 50 ms, and add up to 26 s."""
 
 
 def connect(root: str) -> tuple[fs.FileSystem, str]:
-    """The file system that a URI names, and the URI's path within it."""
+    """Return the file system that a URI names, and the URI's path within it."""
     filesystem, path = fs.FileSystem.from_uri(root)
     if filesystem.type_name == "s3":
         _, (options,) = filesystem.__reduce__()  # A URI cannot choose the retries, and only this reveals its options.
@@ -20,9 +20,9 @@ def connect(root: str) -> tuple[fs.FileSystem, str]:
 
 
 class _PatientS3(fs.S3FileSystem):
-    """Repeats each request through a short outage, also once pickled, when PyArrow's own would try only three times.
+    """An S3 file system that retries each request through a short outage, even after it has been pickled.
 
-    A refusal, as of wrong credentials or a missing bucket, is not repeated.
+    PyArrow's own tries only three times. A refusal, as of wrong credentials or a missing bucket, is not retried.
     """
 
     def __init__(self, options: dict[str, Any]) -> None:
@@ -44,6 +44,6 @@ class _Azure(fs.SubTreeFileSystem):
         return _Azure, (self._root,)
 
     def move(self, src: str, dest: str) -> None:
-        """Copies a file within the server and deletes it, since only accounts with a hierarchical namespace rename."""
+        """Copy a file within the server and delete the original. Only accounts with a hierarchical namespace rename."""
         self.copy_file(src, dest)
         self.delete_file(src)

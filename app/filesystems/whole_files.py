@@ -19,7 +19,7 @@ PARTIAL = ".partial"
 
 @contextmanager
 def writing(location: str, *, durable: bool = False, sole_writer: bool = False) -> Iterator[pa.NativeFile]:
-    """Yields a stream whose bytes become the file when the block ends. After any exception, nothing has changed.
+    """Yield a stream whose bytes become the file when the block ends. After any exception, nothing has changed.
 
     The caller must not close the stream. A failure to write raises OSError.
 
@@ -43,6 +43,7 @@ def writing(location: str, *, durable: bool = False, sole_writer: bool = False) 
 
 @contextmanager
 def _on_disk(path: Path, partial: Path, durable: bool) -> Iterator[pa.NativeFile]:
+    """Write to the local file `partial`, and rename it to `path` at the end."""
     make_synced_folder(path.parent)
     try:
         with pa.OSFile(str(partial), "wb") as stream:
@@ -59,7 +60,7 @@ def _on_disk(path: Path, partial: Path, durable: bool) -> Iterator[pa.NativeFile
 
 @contextmanager
 def _published_by_closing(filesystem: fs.FileSystem, path: str) -> Iterator[pa.NativeFile]:
-    """Writes to a store that shows an object once its stream is closed.
+    """Write to a store that shows an object once its stream is closed.
 
     PyArrow cannot abort an upload, and closes a stream when it is freed, at the latest as Python exits. So the stream
     of a failed write is never freed, which leaves the store as a killed process would.
@@ -78,7 +79,7 @@ def _published_by_closing(filesystem: fs.FileSystem, path: str) -> Iterator[pa.N
 
 @contextmanager
 def _under_another_name(filesystem: fs.FileSystem, path: str, partial: str) -> Iterator[pa.NativeFile]:
-    """Writes to a store that shows a file as soon as it is opened, as HDFS and Azure do."""
+    """Write to a store that shows a file as soon as it is opened, as HDFS and Azure do."""
     try:
         with filesystem.open_output_stream(partial, compression=None) as stream:
             yield stream

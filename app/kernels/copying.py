@@ -11,13 +11,15 @@ from numba.extending import intrinsic
 from .jit import kernel
 
 AHEAD = 12
-"""How many items before their use kernels ask for scattered memory."""
+"""The prefetch distance: how many items ahead a kernel asks the processor for scattered memory."""
 _IN_ORDER = np.empty(0, np.int64)
 _BYTES = ir.IntType(8).as_pointer()
 
 
 @intrinsic
 def copy_bytes(_context: Any, target: Any, source: Any, size: Any) -> Any:
+    """Copy `size` bytes between two addresses, as `memcpy` does. Only a kernel can call it."""
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         cgutils.raw_memcpy(builder, *(builder.inttoptr(at, _BYTES) for at in arguments[:2]), arguments[2], 1)
 
@@ -37,25 +39,27 @@ def _hint(_context: Any, address: Any) -> Any:
 
 @kernel
 def address_of(array: np.ndarray) -> int:
+    """Return the address of an array's first element."""
     return types.int64(array.ctypes.data)
 
 
 @kernel
 def expect(address: int, size: int) -> None:
-    """Asks the processor to start loading this memory."""
+    """Ask the processor to prefetch `size` bytes from `address`, or the first 512 of them."""
     for at in range(address, address + min(size, 512), 64):
         _hint(at)
 
 
 def bytes_of(records: np.ndarray) -> np.ndarray:
-    """Contiguous records as [records, bytes]."""
+    """View contiguous records as uint8 [records, bytes]."""
     return records.view(np.uint8).reshape(len(records), records.itemsize)
 
 
 def copy_rows(target: np.ndarray, to: np.ndarray | None, source: np.ndarray, rows: np.ndarray | None) -> None:
-    """`target[to] = source[rows]`, as bytes, as many as the narrower has. None stands for every row in order.
+    """Copy `source[rows]` to `target[to]`, byte for byte. None stands for every row in order.
 
-    Each row must be contiguous, and the row numbers are not checked.
+    If the rows of the two arrays differ in size, the smaller size is copied. Each row must be contiguous, and the row
+    numbers are not checked.
     """
     size = min(array.shape[1] * array.itemsize for array in (target, source))
     count = len(to if to is not None else rows if rows is not None else source)
@@ -90,7 +94,10 @@ def _copy_rows(
 def copy_runs(
     source: np.ndarray, starts: np.ndarray, lengths: np.ndarray, target: np.ndarray, places: np.ndarray
 ) -> None:
-    """Both arrays are contiguous, and of one type."""
+    """Copy each run `i` of `lengths[i]` values from `source[starts[i]:]` to `target[places[i]:]`.
+
+    Both arrays must be contiguous and of one type. The bounds are not checked.
+    """
     size, origin, destination = source.itemsize, address_of(source), address_of(target)
     for run in range(len(lengths)):
         if run + AHEAD < len(lengths):

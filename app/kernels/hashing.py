@@ -18,7 +18,7 @@ _P4, _P5 = U64(0x85EBCA77C2B2AE63), U64(0x27D4EB2F165667C5)
 
 @kernel
 def mix(x: np.uint64) -> np.uint64:
-    """SplitMix64's finaliser: a bijection that spreads every input bit over the output."""
+    """Apply SplitMix64's finaliser, a bijection that spreads every input bit over the output."""
     x = (x ^ (x >> U64(30))) * MIX_FIRST
     x = (x ^ (x >> U64(27))) * MIX_SECOND
     return x ^ (x >> U64(31))
@@ -26,10 +26,13 @@ def mix(x: np.uint64) -> np.uint64:
 
 @kernel
 def hash_key(table: int, row_id: int) -> np.uint64:
+    """Return the 64-bit hash of a row's key: its table's number and its id."""
     return mix(U64(row_id) + U64(table) * GOLDEN)
 
 
 def _unaligned_load(word: Any) -> Any:
+    """Make an intrinsic that loads an integer of type `word` from any offset in an array of bytes."""
+
     def typing(_context: Any, data: Any, at: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             first = context.make_array(signature.args[0])(context, builder, arguments[0]).data
@@ -56,7 +59,10 @@ def _absorb(lane: np.uint64, word: np.uint64) -> np.uint64:
 
 @kernel
 def xxh64(data: np.ndarray, start: int, stop: int) -> np.uint64:
-    """XXH64 with seed 0 of `data[start:stop]`. A kernel, since the library hashes one value a call."""
+    """Return the XXH64, with seed 0, of `data[start:stop]`.
+
+    This is a kernel because the xxhash library takes a Python call for each value.
+    """
     at, zero, digest = start, U64(0), _P5
     if stop - start >= 32:
         a, b, c, d = _P1 + _P2, _P2, zero, zero - _P1
@@ -83,14 +89,17 @@ def xxh64(data: np.ndarray, start: int, stop: int) -> np.uint64:
 
 
 def derive_seed(*parts: int | str) -> int:
-    """An independent 64-bit seed for each purpose: the XXH64 of the parts joined by slashes."""
+    """Return an independent 64-bit seed for one purpose, as in `derive_seed(seed, "epoch", 3)`.
+
+    The seed is the XXH64 of the parts joined by slashes.
+    """
     text = bytearray("/".join(map(str, parts)).encode())
     return int(xxh64(np.frombuffer(text, np.uint8), 0, len(text)))
 
 
 @kernel
 def draws(seed: np.uint64, first: int, count: int) -> np.ndarray:
-    """A stretch of SplitMix64's stream, from its number `first`."""
+    """Return `count` numbers of the SplitMix64 stream of `seed`, from its number `first` on."""
     numbers = np.empty(count, np.uint64)
     for i in range(count):
         numbers[i] = mix(seed + U64(first + i) * GOLDEN)
@@ -98,12 +107,13 @@ def draws(seed: np.uint64, first: int, count: int) -> np.ndarray:
 
 
 def permutation(count: int, seed: int) -> np.ndarray:
-    """A shuffle that, unlike NumPy's generators, is the same in every NumPy release."""
+    """Return a shuffle of `range(count)`. Unlike those of NumPy's generators, it is the same in every release."""
     return np.argsort(draws(U64(seed), 0, count))
 
 
 @kernel
 def partition_of(row_id: int) -> np.int64:
+    """Return the virtual partition that an id hashes to. Row-wise shards own ranges of partitions."""
     return np.int64(mix(U64(row_id)) % U64(PARTITIONS))
 
 
@@ -116,5 +126,5 @@ def _partitions_of(ids: np.ndarray) -> np.ndarray:
 
 
 def partitions_of(ids: np.ndarray) -> np.ndarray:
-    """The virtual partition that each id hashes to."""
+    """Return the virtual partition that each id hashes to."""
     return _partitions_of(np.require(ids, requirements=["C", "A", "W"]))

@@ -15,12 +15,15 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiles with IEEE arithmetic in the written order, so that results repeat bit for bit."""
+    """Compile a function with numba, keeping IEEE arithmetic in the written order, so results repeat bit for bit."""
     return _compiled(function)
 
 
 def vector_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """May reorder sums, to use vector instructions. Results repeat on one kind of processor, as a BLAS's do."""
+    """Compile a function like `kernel`, but let it reorder sums in order to use vector instructions.
+
+    Results repeat on one kind of processor, as a BLAS's do.
+    """
     return _compiled(function, fastmath={"reassoc", "contract", "nsz"})
 
 
@@ -45,7 +48,10 @@ class _KernelCache(FunctionCache):
 
     @functools.cached_property
     def _file_name(self) -> str:
-        """Worked out at the first call, since what the kernel uses may be defined after it."""
+        """The stem of the cache files: the kernel's name, and a hash of everything that it uses.
+
+        It is worked out at the first call, since what the kernel uses may be defined after the kernel.
+        """
         facts = [sys.implementation.cache_tag, self._stamp, *_facts(self._dispatcher, self._package, set())]
         return f"{self._kernel_name}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
 
@@ -54,7 +60,7 @@ class _KernelCache(FunctionCache):
         return super().load_overload(signature, context)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        """Also deletes the files of the kernel's earlier forms."""
+        """Save the machine code, and delete the files of the kernel's earlier forms."""
         super().save_overload(signature, compiled)
         for path in Path(self.cache_path).glob(f"{self._kernel_name}-*.nb[ic]"):
             if not path.name.startswith(self._file_name):
@@ -62,15 +68,19 @@ class _KernelCache(FunctionCache):
                     path.unlink()
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
-        """Adds the order of a named tuple's fields, which numba tells apart only by the name of their class."""
+        """Return numba's key for a signature, extended by the fields of its named tuples, in order.
+
+        Numba tells named tuples apart only by the name of their class.
+        """
         fields = tuple(tuple(getattr(argument, "fields", ())) for argument in signature)
         return super()._index_key(signature, codegen), fields
 
 
 def _facts(value: Any, package: str, seen: set[Any], names: tuple[str, ...] = ()) -> Iterator[object]:
-    """Yields what the code that uses a value depends on, the same in every process.
+    """Yield everything about `value` that compiled code depends on, in a form that is the same in every process.
 
-    It looks into the package's functions, and at those attributes of its modules that are among the user's `names`.
+    It follows the functions of `package`. In a module of `package`, it follows only the attributes in `names`, which
+    are those that the calling code refers to.
     """
     parts: list[Any] = []
     if hasattr(value, "py_func"):  # A kernel.
@@ -104,7 +114,7 @@ def _facts(value: Any, package: str, seen: set[Any], names: tuple[str, ...] = ()
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
-    """The globals and attributes that code, or code nested in it, refers to."""
+    """Yield the names of the globals and attributes that code, or code nested in it, refers to."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

@@ -1,6 +1,7 @@
-"""Sixteen float32 numbers as one value in a kernel. Rows are too short to repay the set-up of an automatic vector loop.
+"""SIMD vectors for kernels: sixteen float32 numbers as one value.
 
-Addresses are in bytes, and are not checked.
+Embedding rows are too short to repay the set-up of an automatically vectorised loop. Addresses are in bytes, and are
+not checked.
 """
 
 from typing import Any
@@ -29,6 +30,8 @@ _lanes = _Lanes("lanes")
 
 @intrinsic
 def load(_context: Any, address: Any) -> Any:
+    """Load a vector from an address."""
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(builder.inttoptr(arguments[0], _VECTOR.as_pointer()), align=4)
 
@@ -37,6 +40,8 @@ def load(_context: Any, address: Any) -> Any:
 
 @intrinsic
 def store(_context: Any, address: Any, value: Any) -> Any:
+    """Store a vector at an address."""
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.store(arguments[1], builder.inttoptr(arguments[0], _VECTOR.as_pointer()), align=4)
 
@@ -45,7 +50,7 @@ def store(_context: Any, address: Any, value: Any) -> Any:
 
 @intrinsic
 def each(_context: Any, number: Any) -> Any:
-    """The number in every lane."""
+    """Broadcast a number to every lane of a vector."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         first = builder.insert_element(_VECTOR(None), arguments[0], _INDEX(0))
@@ -56,7 +61,7 @@ def each(_context: Any, number: Any) -> Any:
 
 @intrinsic
 def plus_product(_context: Any, total: Any, a: Any, b: Any) -> Any:
-    """`total + a * b`, rounded once where the processor can."""
+    """Return `total + a * b`, as one fused multiply-add where the processor has it."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)

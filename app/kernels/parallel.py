@@ -17,7 +17,10 @@ def _helpers() -> ThreadPoolExecutor:
 
 
 def spread(kernel: Callable[..., None], numbers: int, *arguments: Any) -> None:
-    """Calls `kernel(part, parts, *arguments)` for each part of work on so many numbers."""
+    """Call `kernel(part, parts, *arguments)` for each part, on several threads, and wait for them all.
+
+    `numbers` is the size of the whole job, in numbers touched. It decides how many parts are worthwhile.
+    """
     parts = max(1, min(torch.get_num_threads(), numbers // _NUMBERS_PER_THREAD))
     others = [_helpers().submit(kernel, part, parts, *arguments) for part in range(1, parts)]
     try:

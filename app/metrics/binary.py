@@ -9,7 +9,10 @@ _MAX_BINS = 2**20
 
 
 class BinaryMetrics:
-    """Counts the labels at each distinct score. Past `max_bins` of them, the nearest scores merge into ties."""
+    """Accumulates one label's metrics on one rank, in bounded memory.
+
+    It counts the labels at each distinct score. Past `max_bins` distinct scores, the nearest merge into ties.
+    """
 
     def __init__(self, max_bins: int = _MAX_BINS) -> None:
         self._max_bins, self._dropped_bits = max_bins, 0
@@ -18,6 +21,7 @@ class BinaryMetrics:
         self._sums = np.zeros(3)  # Samples, and the weighted loss and probability.
 
     def add(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray | float = 1) -> None:
+        """Add samples. Each array is [samples], and a label is 0 or 1."""
         exact = logits.astype(np.float64)
         losses = np.logaddexp(0, np.where(labels == 1, -exact, exact))
         chances = np.exp(-np.logaddexp(0, -exact))
@@ -30,6 +34,7 @@ class BinaryMetrics:
             self._merge()
 
     def _merge(self) -> None:
+        """Sort the counts into one bin for each score, dropping the scores' low bits until the bins fit `max_bins`."""
         keys, counts = (np.concatenate(arrays) for arrays in zip(*self._parts, strict=True))
         order = np.argsort(keys)
         keys, counts = keys[order], counts[order]
@@ -42,7 +47,10 @@ class BinaryMetrics:
         self._parts, self._pending = [(keys[firsts], np.add.reduceat(counts, firsts))], 0
 
     def compute(self, process_group: ProcessGroup) -> dict[str, float | None] | None:
-        """A collective. The first rank gets the result. A metric that needs both labels is None without them."""
+        """Return the metrics over all ranks' samples on rank 0, and None elsewhere. This is a collective.
+
+        AUC and normalised entropy are None unless both classes occur, and calibration is None without positives.
+        """
         self._merge()
         message: list[np.ndarray] = [*self._parts[0], np.array([self._dropped_bits])]
         received = process_group.all_to_all_arrays(

@@ -18,6 +18,11 @@ _MOST_SORTED, _PILES = 2**21, 16
 
 
 class GroupedAuc:
+    """Accumulates one label's grouped AUC, keeping the samples in a temporary file in `folder`.
+
+    At most `most_sorted` samples are sorted in memory at a time.
+    """
+
     def __init__(self, process_group: ProcessGroup, folder: Path, most_sorted: int = _MOST_SORTED) -> None:
         self._process_group, self._folder, self._most = process_group, folder, most_sorted
         self._file = self._new_file()
@@ -27,7 +32,7 @@ class GroupedAuc:
             return tempfile.TemporaryFile(dir=self._folder)
 
     def add(self, groups: np.ndarray, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
-        """A collective, which brings each group's samples to one rank."""
+        """Add samples, and send each to the rank that owns its group. Each array is [samples]. This is a collective."""
         samples = np.empty(len(groups), _SAMPLE)
         samples["group"], samples["logit"], samples["label"], samples["weight"] = groups, logits, labels, weights
         ranks = (_spread(samples) >> U64(32)) % U64(self._process_group.size)
@@ -36,7 +41,10 @@ class GroupedAuc:
             self._file.writelines(content.data for (content,) in self._process_group.all_to_all_arrays(outgoing))
 
     def compute(self) -> float | None:
-        """A collective. Groups that have one class count for nothing."""
+        """Return the grouped AUC on every rank. This is a collective, and can be called only once.
+
+        A group that has only one class counts for nothing. If no group has both, the result is None.
+        """
         with disk_errors(self._folder, "write to"):
             total, weight = self._process_group.all_reduce(torch.from_numpy(self._sums(self._file, 0))).tolist()
         return total / weight if weight else None
@@ -47,7 +55,10 @@ class GroupedAuc:
             yield np.frombuffer(content, _SAMPLE)
 
     def _sums(self, file: IO[bytes], depth: int) -> np.ndarray:
-        """Of the weighted AUCs and of the weights. What is too much to sort is dealt into piles by group."""
+        """Return the sum of the weighted AUCs of a file's groups, and the sum of their weights. It closes the file.
+
+        A file that is too large to sort is first dealt into smaller piles by group.
+        """
         with file:
             if file.tell() <= self._most * _SAMPLE.itemsize:
                 return sum(map(_sums_of, self._chunks(file)), np.zeros(2))
@@ -62,6 +73,7 @@ class GroupedAuc:
         return sum((self._sums(pile, depth + 1) for pile in piles), np.zeros(2))
 
     def _of_one_group(self, file: IO[bytes]) -> np.ndarray:
+        """Return `_sums` for a file that holds a single group, too large to sort."""
         metrics, weight = BinaryMetrics(), 0.0
         for chunk in self._chunks(file):
             metrics.add(chunk["logit"], chunk["label"], chunk["weight"])
@@ -71,11 +83,12 @@ class GroupedAuc:
 
 
 def _spread(samples: np.ndarray) -> np.ndarray:
-    """A bijection, so that any two groups part at some depth."""
+    """Hash each sample's group. The hash is a bijection, so any two groups land in different piles at some depth."""
     return samples["group"].astype(U64) * GOLDEN
 
 
 def _sums_of(samples: np.ndarray) -> np.ndarray:
+    """Return the sum of the groups' weighted AUCs, and the sum of their weights, for samples in memory."""
     samples = samples[np.lexsort((samples["logit"], samples["group"]))]
     group, logit, weight = samples["group"], samples["logit"], samples["weight"].astype(np.float64)
     opens_group = np.append(True, group[1:] != group[:-1])

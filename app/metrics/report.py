@@ -23,7 +23,7 @@ _NAMES = {
 
 
 class Metrics:
-    """Every call is a collective."""
+    """Accumulates every metric of every label, over all ranks. Every call is a collective."""
 
     def __init__(self, data: DataConfig, process_group: ProcessGroup, scratch: Path) -> None:
         self._labels, self._process_group = data.labels, process_group
@@ -31,7 +31,7 @@ class Metrics:
         self._grouped = [GroupedAuc(process_group, scratch) for _ in data.labels if data.group]
 
     def add(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> None:
-        """The last three are a batch's."""
+        """Add a batch's `logits` [samples, labels], with its `labels`, `weights` and `groups` as `Batch` holds them."""
         if not np.isfinite(logits).all():
             raise EmbankError(
                 "The model gave a score that is not finite. Check the dense columns of the data it scored."
@@ -44,7 +44,10 @@ class Metrics:
             grouped.add(groups[known, 0], logits[known, label], labels[known, label], weights[known])
 
     def compute(self) -> dict[str, Any]:
-        """With several labels: the means, and each label's own metrics under `labels`."""
+        """Return the metrics by name, on every rank.
+
+        With several labels they are the means, and each label's own metrics are under `labels`.
+        """
         each = self._process_group.all_gather_object([binary.compute(self._process_group) for binary in self._binary])[
             0
         ]
@@ -58,7 +61,7 @@ class Metrics:
 
 
 def in_words(metrics: dict[str, Any]) -> list[str]:
-    """A line for all labels, and one for each of several."""
+    """Format metrics as lines for the log: one for all labels, then one for each label if there are several."""
 
     def line(scores: dict[str, Any]) -> str:
         shown = {

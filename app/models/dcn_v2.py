@@ -10,7 +10,10 @@ from .pooled import side_by_side
 
 
 class DCNv2(nn.Module):
-    """A cross layer computes `x0 * (W V x + b) + x`, where V has `rank` rows. Without a rank, W is square."""
+    """The Deep & Cross Network v2, with its cross layers and top MLP stacked.
+
+    A cross layer computes `x0 * (W V x + b) + x`, where V has `rank` rows. Without a rank, W is square.
+    """
 
     def __init__(
         self,
@@ -40,6 +43,7 @@ class DCNv2(nn.Module):
         self.output = nn.Linear(self.top.outputs, labels)
 
     def forward(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
+        """Return logits [samples], or [samples, labels], from `dense` [samples, dense_dim] and the pooled vectors."""
         vectors = side_by_side(pooled, self.features)
         x = first = vectors if self.bottom is None else torch.cat([self.bottom(dense), vectors], dim=1)
         for layer in self.cross:

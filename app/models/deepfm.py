@@ -10,7 +10,9 @@ from .pooled import side_by_side
 
 
 class DeepFM(nn.Module):
-    """An id's first-order weight is a linear function of its row, so that it needs no table of its own.
+    """The DeepFM model, whose fields are the pooled features and one projection of the dense columns.
+
+    An id's first-order weight is a linear function of its row, so that it needs no table of its own.
 
     The dense columns, and vectors of other widths, are projected to the widest table's for the factorisation machine.
     Each label weighs the machine's columns in its own way, starting from their plain sum.
@@ -30,6 +32,7 @@ class DeepFM(nn.Module):
         self.output = nn.Linear(self.top.outputs, labels)
 
     def forward(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
+        """Return logits [samples], or [samples, labels], from `dense` [samples, dense_dim] and the pooled vectors."""
         stacked = self.projections(pooled, self.features)
         if self.dense_field is not None:
             stacked = torch.cat([stacked, self.dense_field(dense)[:, None]], dim=1)

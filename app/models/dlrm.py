@@ -11,10 +11,12 @@ from .pooled import side_by_side
 
 
 class DLRM(nn.Module):
-    """Vectors narrower or wider than the widest table are projected to its width before the dot products.
+    """The Deep Learning Recommendation Model, with the dot product interaction.
 
-    The top MLP reads the dot products and the bottom MLP's output. With no dense columns there is no
-    bottom MLP, and it reads the pooled vectors in its place.
+    Vectors narrower or wider than the widest table are projected to its width before the dot products.
+
+    The top MLP reads the dot products and the bottom MLP's output. With no dense columns there is no bottom MLP, and it
+    reads the pooled vectors in its place.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class DLRM(nn.Module):
         self.output = nn.Linear(self.top.outputs, labels)
 
     def forward(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
+        """Return logits [samples], or [samples, labels], from `dense` [samples, dense_dim] and the pooled vectors."""
         vectors = self.projections(pooled, self.features)
         if self.bottom is None:
             direct, last = side_by_side(pooled, self.features), vectors.detach()[:, :0]

@@ -16,7 +16,11 @@ F32, U64 = np.float32, np.uint64
 
 
 def pairwise_dots(vectors: Tensor, last: Tensor) -> Tensor:
-    """Of [samples, some, dim] followed by [samples, 0 or 1, dim]: [samples, pairs], as (0, 1), (0, 2) ... (1, 2) ..."""
+    """Return the dot product of each pair of a sample's vectors: [samples, pairs].
+
+    The vectors are those of `vectors` [samples, n, dim], followed by `last` [samples, 0 or 1, dim]. The pairs come in
+    the order (0, 1), (0, 2) ... (1, 2) ...
+    """
     if takes_kernels(vectors):
         return _Dots.apply(vectors.contiguous(), last.contiguous())
     every = torch.cat([vectors, last], dim=1)
@@ -25,6 +29,8 @@ def pairwise_dots(vectors: Tensor, last: Tensor) -> Tensor:
 
 
 class _Dots(torch.autograd.Function):
+    """`pairwise_dots` and its gradient, by CPU kernels."""
+
     @staticmethod
     def forward(context: Any, vectors: Tensor, last: Tensor) -> Tensor:
         context.save_for_backward(vectors, last)
@@ -43,7 +49,7 @@ class _Dots(torch.autograd.Function):
 
 @kernel
 def _product(target: np.ndarray, left: np.ndarray, right: np.ndarray, upper: bool) -> None:
-    """`target = left @ right`, padded to blocks of 4 by LANES. `upper` skips the blocks below the diagonal."""
+    """Compute `target = left @ right`, on arrays from `_padded`. `upper` skips the blocks below the diagonal."""
     out, source, zero = address_of(target), address_of(right), each(F32(0))
     for i in range(0, len(left), 4):
         for column in range(i // LANES * LANES_BYTES if upper else 0, right.strides[0], LANES_BYTES):
@@ -62,12 +68,13 @@ def _product(target: np.ndarray, left: np.ndarray, right: np.ndarray, upper: boo
 
 @kernel
 def _padded(rows: int, columns: int) -> np.ndarray:
+    """Return a matrix of zeros, padded to whole blocks of 4 rows by LANES columns."""
     return np.zeros((-(-rows // 4) * 4, -(-columns // LANES) * LANES), F32)
 
 
 @kernel
 def _move(x: np.ndarray, vectors: np.ndarray, last: np.ndarray, sample: int, inwards: bool) -> None:
-    """Between a sample's vectors and the rows of `x`."""
+    """Copy one sample's vectors into the rows of `x`, or, unless `inwards`, back out of them."""
     some, size = vectors.shape[1], 4 * vectors.shape[2]
     for i in range(some + last.shape[1]):
         inner = address_of(x) + i * x.strides[0]
@@ -77,6 +84,7 @@ def _move(x: np.ndarray, vectors: np.ndarray, last: np.ndarray, sample: int, inw
 
 @kernel
 def _forward(part: int, parts: int, vectors: np.ndarray, last: np.ndarray, dots: np.ndarray) -> None:
+    """Fill in `dots` for one part of the samples."""
     count, dim = vectors.shape[1] + last.shape[1], vectors.shape[2]
     x, turned, square = _padded(count, dim), _padded(dim, count)[:dim], _padded(count, count)
     for sample in range(len(dots) * part // parts, len(dots) * (part + 1) // parts):
@@ -101,7 +109,10 @@ def _backward(
     of_vectors: np.ndarray,
     of_last: np.ndarray,
 ) -> None:
-    """A vector's gradient is the sum of the others, each times the gradient of their product."""
+    """Fill in the gradients of `vectors` and `last` for one part of the samples.
+
+    A vector's gradient is the sum of the other vectors, each times the gradient of its dot product with this one.
+    """
     count, dim = vectors.shape[1] + last.shape[1], vectors.shape[2]
     x, square, gradients = _padded(count, dim)[:count], _padded(count, count), _padded(count, dim)
     for sample in range(len(upstream) * part // parts, len(upstream) * (part + 1) // parts):

@@ -14,7 +14,7 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn,
 
 
 def takes_kernels(x: Tensor) -> bool:
-    """Whether a hand-picked CPU kernel may stand in for torch's own operators."""
+    """Return whether a hand-picked CPU kernel may stand in for torch's own operators on this input."""
     plain = x.device.type == "cpu" and x.dtype == torch.float32
     return plain and not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
 
@@ -38,7 +38,7 @@ class Mlp(nn.Sequential):
 
 
 class _LinearRelu(torch.autograd.Function):
-    """By oneDNN, which fuses the two and, unlike MKL, is as fast on any maker's processor."""
+    """A linear layer and its ReLU, by oneDNN, which fuses the two and, unlike MKL, is as fast on any maker's CPU."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -57,14 +57,17 @@ class _LinearRelu(torch.autograd.Function):
 
 
 class Projections(nn.ModuleList):
-    """Brings vectors to one width."""
+    """A linear projection from each of `dims` to `width`, or the identity where the two are equal."""
 
     def __init__(self, dims: Sequence[int], width: int) -> None:
         super().__init__(nn.Identity() if dim == width else nn.Linear(dim, width, bias=False) for dim in dims)
         self._unchanged = [dim == width for dim in dims]
 
     def forward(self, pooled: dict[str, Tensor], features: list[str]) -> Tensor:
-        """[samples, features, width]. The features take the first projections."""
+        """Project the features' vectors and stack them: [samples, features, width].
+
+        The features take the first projections, so there may be more projections than features.
+        """
         if all(self._unchanged[: len(features)]):
             return stack(pooled, features)
         return torch.stack([project(pooled[name]) for project, name in zip(self, features, strict=False)], dim=1)

@@ -14,7 +14,7 @@ _NEGATIVE = r"^(<|-|non|un)|\b(no|not|none|under|below|low|less|neg|negative|bad
 
 
 def propose_label(values: Values, threshold: float | None, proposal: Proposal) -> np.ndarray:
-    """Adds the label's settings to the proposal. Returns 1 for each positive sampled row, else 0."""
+    """Add the label's settings to the proposal. Returns 1 for each positive sampled row, else 0."""
     name, data = values.name, proposal.tree["data"]
     words = Counter[str | None]()
     for value, count in values.counts.items():
@@ -39,7 +39,7 @@ def propose_label(values: Values, threshold: float | None, proposal: Proposal) -
 
 
 def _positive_word(values: Values, words: Counter[str | None], proposal: Proposal) -> str | None:
-    """The one that does not sound negative, or else the rarer."""
+    """Guess the positive word, and add it to the proposal: the one that does not sound negative, or the rarer."""
     positive = min(words, key=lambda word: (bool(re.search(_NEGATIVE, (word or "").replace("_", " "))), words[word]))
     spelling = {as_word(value): value for value in reversed(values.counts)}
     proposal.tree["data"].setdefault("positive_label", {})[values.name] = spelling.pop(positive)
@@ -48,6 +48,7 @@ def _positive_word(values: Values, words: Counter[str | None], proposal: Proposa
 
 
 def _least_positive(values: Values, threshold: float | None, proposal: Proposal) -> float:
+    """Return the least value of a numeric label that is positive. Add any threshold to the proposal."""
     numbers, distinct = values.numbers, np.unique(values.numbers)
     if threshold is None and not (set(distinct) <= {0, 1} or set(distinct) <= {-1, 1}):
         if len(distinct) == 1 or set(distinct) == {-1, 0, 1}:

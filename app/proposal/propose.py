@@ -22,6 +22,7 @@ _WIDTHS = ((30_000, 16), (500_000, 32), (math.inf, 64))
 
 
 def propose(sample: Sample, train: Sequence[str], evaluation: Sequence[str], threshold: float | None) -> Proposal:
+    """Propose a config for the sampled data, whose locations are `train` and `evaluation`."""
     data: dict[str, Any] = {"train": _one_or_all(train)}
     if evaluation:
         data["eval"] = _one_or_all(evaluation)
@@ -64,7 +65,7 @@ def _one_or_all(items: Sequence[str]) -> str | list[str]:
 
 
 def _read(sample: Sample, proposal: Proposal) -> dict[str, Values]:
-    """Settles the decimal mark, and which columns are lists in text."""
+    """Return each sampled column's values. Settle the decimal mark and the list separators in the proposal."""
     data = proposal.tree["data"]
     columns = {name: Values(name, pieces) for name, pieces in sample.columns.items()}
     commas = {name: has_decimal_commas(values) if sample.delimiter else False for name, values in columns.items()}
@@ -85,7 +86,10 @@ def _read(sample: Sample, proposal: Proposal) -> dict[str, Values]:
 
 
 def _add_separators(marks: dict[str, str], others: list[Values], proposal: Proposal) -> None:
-    """One mark serves for all columns, unless it would split a column that holds no lists."""
+    """Set `data.list_separator` from each column's separator.
+
+    One separator serves for all columns if they agree on it, unless it would split a column that holds no lists.
+    """
     if not marks:
         return
     mark, *more = set(marks.values())
@@ -97,7 +101,10 @@ def _add_separators(marks: dict[str, str], others: list[Values], proposal: Propo
 
 
 def _pair_weights(columns: dict[str, Values]) -> dict[str, str]:
-    """Takes out the lists of amounts that run beside a list of ids. Returns their names, by the ids'."""
+    """Remove from `columns` the lists of amounts that run beside a list of ids, and so are its weights.
+
+    Returns the name of each such column, by the name of its column of ids.
+    """
     lists = [values for values in columns.values() if values.is_list]
     pairs: dict[str, str] = {}
     for amounts in filter(_may_be_weights, lists):
@@ -109,7 +116,7 @@ def _pair_weights(columns: dict[str, Values]) -> dict[str, str]:
 
 
 def _may_be_weights(values: Values) -> bool:
-    """Lists of one length are vectors, unless their name says otherwise."""
+    """Return whether a column could be weights. Lists of one length are vectors, unless named like weights."""
     if values.held or not is_amount(values):
         return False
     if len(values.numbers) != values.lengths.sum() or values.numbers.min() < 0:
@@ -118,6 +125,7 @@ def _may_be_weights(values: Values) -> bool:
 
 
 def _add_dense(amounts: list[Values], proposal: Proposal) -> None:
+    """Add the columns of amounts to `data.dense`, with the transforms that they need."""
     data = proposal.tree["data"]
     for values in amounts:
         if len(values.widths) > 1 or values.widths[0] > MAX_VECTOR:
@@ -132,7 +140,10 @@ def _add_dense(amounts: list[Values], proposal: Proposal) -> None:
 
 
 def _same_things(values: Values, others: list[Values]) -> Values | None:
-    """Small integers overlap by chance, so they need a likely name too."""
+    """Return the column among `others` that seems to hold the same ids as `values`, or None.
+
+    Small integers overlap by chance, so the columns' names must make it plausible too.
+    """
 
     def stem(column: Values) -> set[str]:
         return {word for word in column.words - {"id", "key", "code"} if len(word) > 2}
@@ -152,6 +163,7 @@ def _same_things(values: Values, others: list[Values]) -> Values | None:
 
 
 def _add_tables(ids: list[Values], weights: dict[str, str], proposal: Proposal) -> None:
+    """Add a table for each column of ids. Columns that seem to hold the same ids share a table."""
     shared: dict[Values, list[Values]] = {}
     for values in sorted(ids, key=lambda values: (values.is_list, len(values.words))):
         owner = _same_things(values, [other for other in shared if not other.is_list])
@@ -164,7 +176,7 @@ def _add_tables(ids: list[Values], weights: dict[str, str], proposal: Proposal) 
 
 
 def _table(members: list[Values], weights: dict[str, str]) -> tuple[dict[str, Any], str]:
-    """Its settings, and the reason for them."""
+    """Return the settings of a table for these columns, and the reason for them."""
     distinct = len(set().union(*(values.counts for values in members)))
     table: dict[str, Any] = {"dim": next(dim for most, dim in _WIDTHS if distinct <= most)}
     table["features"] = [values.name for values in members]
@@ -184,6 +196,7 @@ def _table(members: list[Values], weights: dict[str, str]) -> tuple[dict[str, An
 
 
 def _add_buckets(columns: dict[str, Values], proposal: Proposal) -> None:
+    """Add tables of quantile buckets for the dense columns, for data that has no ids."""
     for name in [name for name in proposal.tree["data"].get("dense", []) if not columns[name].is_list][:_BUCKETS]:
         proposal.tree["tables"][name] = {"dim": 16, "features": [name], "buckets": _BUCKETS}
         proposal.notes["tables", name] = "there are no ids, so its quantiles stand in"
@@ -193,6 +206,7 @@ def _add_buckets(columns: dict[str, Values], proposal: Proposal) -> None:
 
 
 def _add_training(rows: int, proposal: Proposal) -> None:
+    """Choose a batch size for so many rows, and a smaller model if they are few."""
     batch_size = int(np.clip(2 ** round(math.log2(max(rows / _STEPS, 1))), 32, 2048))
     if batch_size < 2048:
         widest = max(table["dim"] for table in proposal.tree["tables"].values())

@@ -20,6 +20,7 @@ _FEW, _ENOUGH_ROWS = 20, 50
 
 
 def reason_to_leave_out(values: Values, labels: dict[str, np.ndarray]) -> str | None:
+    """Return why a column should not be a feature, or None if it should."""
     numbers, rows = values.numbers, len(values.lengths)
     if values.fault:
         return values.fault.partition(".")[0]
@@ -53,7 +54,7 @@ def reason_to_leave_out(values: Values, labels: dict[str, np.ndarray]) -> str | 
 
 
 def _gives_away(values: Values, label: np.ndarray) -> bool:
-    """Whether a few values, or one threshold, tell the label with a hundredth of a guess's errors."""
+    """Return whether a few values, or one threshold, tell the label with a hundredth of a guess's errors."""
     positives = int(label.sum())
     allowed = min(positives, len(label) - positives) / 100
     if allowed < 0.05:
@@ -74,7 +75,10 @@ def _gives_away(values: Values, label: np.ndarray) -> bool:
 
 
 def is_amount(values: Values) -> bool:
-    """Numbers whose size means something, unlike ids'. Whole numbers go by their name, and else by their shape."""
+    """Return whether a column holds numbers whose size means something, unlike ids.
+
+    Whole numbers are judged by the column's name, and failing that by their distribution.
+    """
     if not len(numbers := values.numbers) or values.held == "map":
         return False
     words = values.words
@@ -91,6 +95,7 @@ def is_amount(values: Values) -> bool:
 
 
 def transforms_for(values: Values) -> list[str]:
+    """Return the transforms for a dense column: both for a long tail, and none if it is near standard already."""
     numbers = values.numbers
     centred, spread = numbers - numbers.mean(), numbers.std()
     if np.abs(numbers).max() > 10 and (np.mean(centred**3) > spread**3 or np.mean(centred**4) > 10 * spread**4):

@@ -32,10 +32,12 @@ _CRITEO = [*(f"I{k}" for k in range(1, 14)), *(f"C{k}" for k in range(1, 27))]
 
 @dataclass(frozen=True)
 class Sample:
+    """Rows from all over the data, as text, column by column."""
+
     data: DataConfig
-    """With the label as the files spell it, and names for the columns of text that has no header."""
+    """The data config, with the label as the files spell it, and names for the columns of headerless text."""
     columns: dict[str, list[pa.Array]]
-    """Pieces of text, or of lists of text."""
+    """Each column's sampled values, in pieces of text or of lists of text."""
     unreadable: dict[str, str]
     """The columns that no config could use, each with the reason."""
     rows_at_least: int
@@ -45,6 +47,7 @@ class Sample:
 
 
 def take_sample(data: DataConfig, paths: Sequence[str]) -> Sample:
+    """Sample the rows of a few files that are evenly spaced among `paths`, in bounded time and memory."""
     chosen = [paths[i] for i in np.unique(np.linspace(0, len(paths) - 1, _FILES).astype(int))]
     first = next((source for path in chosen if (source := open_listed(path, data, data.labels)).names()), None)
     if first is None:
@@ -102,7 +105,7 @@ def _names_in(source: Source, files: int) -> list[str]:
 
 
 def _without_objects(array: pa.Array) -> tuple[pa.Array, str | None]:
-    """Returns vectors as lists of numbers and maps as lists of their keys, and which of these the cells were."""
+    """Return vectors as lists of numbers and maps as lists of their keys, and which of these the cells were."""
     ids, weights = split_maps(array)
     if weights is not None:
         return ids, "map"
@@ -116,6 +119,7 @@ def _without_objects(array: pa.Array) -> tuple[pa.Array, str | None]:
 
 
 def _as_spelled(labels: Sequence[str], source: Source, names: list[str]) -> list[str]:
+    """Return the labels' names as the file spells them. Raises InputError for a label that it lacks."""
     known = Names(source.path, names)
     hint = " If it has no header, give --columns." if isinstance(source, Delimited) else ""
     places = [known.require(Column(label, "--label", "raw"), hint) for label in labels]
@@ -123,14 +127,17 @@ def _as_spelled(labels: Sequence[str], source: Source, names: list[str]) -> list
 
 
 def _array_of(records: Records, column: Column) -> pa.Array:
-    """From the path, if the file has no values for it."""
+    """Return a column of the records, or its value from a `key=value` folder if the file has no values for it."""
     value = folder_value(records.path, column)
     array = records[column] if column in records else pa.nulls(len(records), pa.string())
     return pa.repeat(value, len(records)) if value is not None and array.null_count == len(array) else array
 
 
 def _names_for_headerless(source: Delimited, label: str) -> list[str]:
-    """Columns are c0, c1 and so on. Any other label is the first column, as in Criteo's logs."""
+    """Return names for the columns of text that seems to have no header, or else an empty list.
+
+    The columns are c0, c1 and so on. A label with any other name is the first column, as in Criteo's logs.
+    """
     cells = source.names()
     if Names(source.path, cells).alike(Column(label, "--label", "raw")) or len(cells) < 2:
         return []
@@ -143,7 +150,7 @@ def _names_for_headerless(source: Delimited, label: str) -> list[str]:
 
 
 def _thinned(source: Source, columns: Sequence[Column], files: int) -> tuple[list[Records], int]:
-    """The same share of each chunk, as one stretch of rows, and how many rows were read."""
+    """Return the same share of each of a file's chunks, each as one stretch of rows, and how many rows were read."""
     kept: list[Records] = []
     share = 1.0
     rows = size = 0
@@ -160,11 +167,12 @@ def _thinned(source: Source, columns: Sequence[Column], files: int) -> tuple[lis
 
 
 def _first(records: Records, share: float) -> Records:
-    """A copy, so that the rest can be freed."""
+    """Return the first `share` of the records as a copy, so that the rest can be freed."""
     return records.filter(np.arange(len(records)) < share * len(records))
 
 
 def _text(array: pa.Array) -> pa.Array:
+    """Return a flat array of any readable type as text."""
     array = plain(array)
     if is_time(array.type):
         array = spelled(array)
@@ -181,6 +189,6 @@ def _text(array: pa.Array) -> pa.Array:
 
 
 def _as_words(value: bytes) -> str:
-    """Bytes that are not text become one word, in which nothing passes for a separator or a number."""
+    """Decode bytes as text. Other bytes become one hex word, in which nothing passes for a separator or a number."""
     text = value.decode(errors="surrogateescape")
     return text if text.isprintable() else f"x{value.hex()}"

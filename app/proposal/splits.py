@@ -37,9 +37,9 @@ _PARTS = {
 
 
 def find_splits(location: str) -> tuple[list[str], list[list[str]]]:
-    """The locations to train on, and those of each part that could be evaluated on, best first.
+    """Return the locations to train on, and the locations of each part that could be evaluated on, best first.
 
-    Unless it is a folder that has both kinds, all of the location is to be trained on.
+    Unless `location` is a folder that has both kinds of part, all of it is to be trained on.
     """
     names = _names_in(to_location(location))
     marks = {name: parts for name in names if (parts := _parts_named_in(name))}
@@ -55,7 +55,7 @@ def find_splits(location: str) -> tuple[list[str], list[list[str]]]:
 
 
 def has_labels(locations: Sequence[str], data: DataConfig) -> bool:
-    """Whether a part can be evaluated on. A competition's test file cannot."""
+    """Return whether a part has the label columns, and so can be evaluated on. A competition's test file has none."""
     path = list_files("DATA", [to_location(locations[0])])[0]
     # Text without a header may leave out a label only if none is expected.
     names = Names(path, open_listed(path, data, [] if data.columns else data.labels).names())
@@ -81,7 +81,7 @@ def _parts_named_in(name: str) -> set[str]:
 
 
 def _locations(folder: str, chosen: list[str], names: list[str]) -> list[str]:
-    """Numbered shards become one glob, if it matches nothing else."""
+    """Return the locations of the `chosen` names. Numbered shards become one glob, if it matches no other name."""
     start = re.split(r"\d", chosen[0])[0]
     is_plain = quote(start) == start and not has_magic(folder.partition("?")[0] if is_uri(folder) else folder)
     if len(chosen) > 1 and start and is_plain and fnmatch.filter(names, f"{start}*") == chosen:

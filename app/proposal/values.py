@@ -19,8 +19,10 @@ _DECIMAL_COMMA = r"^[-+]?\d+(,\d+)?([eE][-+]?\d+)?$"
 
 
 class Values:
+    """One column's sampled values, split into elements, with statistics about them."""
+
     def __init__(self, name: str, pieces: list[pa.Array], separator: str | None = None, comma: bool = False) -> None:
-        """`comma` says that a comma between digits is a decimal mark."""
+        """Split the pieces into elements. `comma` says that a comma between digits is a decimal mark."""
         self.name, self.is_list, self.fault = name, False, ""
         self.held: str | None = None
         """`map` or `vector`, if the cells were such objects."""
@@ -40,7 +42,7 @@ class Values:
 
     @cached_property
     def words(self) -> set[str]:
-        """Of its name, in the singular."""
+        """The words of the column's name, in lower case and in the singular."""
         words = re.findall(r"[A-Z]{2,}(?![a-z]{2})|[A-Z]?[a-z]+|[A-Z]|\d+", self.name)
         return {word.lower().removesuffix("s") if len(word) > 2 else word.lower() for word in words}
 
@@ -61,7 +63,7 @@ class Values:
 
     @cached_property
     def codes(self) -> np.ndarray:
-        """For a column of single values, a number for each row's. A gap is 0."""
+        """A category code for each row, with 0 for a gap. Only for a column of single values."""
         codes = np.zeros(len(self.lengths), np.int64)
         codes[self.lengths > 0] = self._coded.indices.fill_null(-1).to_numpy() + 1
         return codes
@@ -72,7 +74,7 @@ class Values:
 
     @cached_property
     def elements(self) -> np.ndarray | None:
-        """As numbers, with NaN for a gap. None if they are words, or codes such as 007."""
+        """The elements as numbers, with NaN for a gap. None if they are words, or codes such as 007."""
         with suppress(BadValueError):
             numbers = as_numbers(self._elements).to_numpy(zero_copy_only=False)
             if not any(re.match(r"0\d|\d+e\d{3}", value) for value in self.counts):
@@ -81,7 +83,7 @@ class Values:
 
     @cached_property
     def numbers(self) -> np.ndarray:
-        """Without the gaps."""
+        """The elements as numbers, without the gaps. Empty if they are not numbers."""
         return np.empty(0) if self.elements is None else self.elements[~np.isnan(self.elements)]
 
     @cached_property
@@ -102,10 +104,11 @@ class Values:
         return sum(self.counts.values())
 
     def share_matching(self, pattern: str) -> float:
+        """Return the fraction of the values in which this regular expression is found."""
         return sum(count for value, count in self.counts.items() if re.search(pattern, value)) / max(self.total, 1)
 
     def overlap(self, other: "Values") -> float:
-        """The share of one's values that the other has about as often: 1 for the same distribution."""
+        """Return how much the two columns' distributions of values overlap, from 0 up to 1 if they are the same."""
         mine, theirs = self.total, other.total
         shared = self.counts.keys() & other.counts.keys()
         return sum(min(self.counts[value] / mine, other.counts[value] / theirs) for value in shared)
@@ -118,14 +121,18 @@ def _tidied(text: pa.Array, comma: bool) -> pa.Array:
 
 
 def has_decimal_commas(values: Values) -> bool | None:
-    """None if it is all numbers, but its commas might as well part thousands."""
+    """Return whether a column is numbers with decimal commas, or None if the commas might as well mark thousands."""
     if not values.share_matching(",") or values.share_matching(_DECIMAL_COMMA) < 1:
         return False
     return None if values.share_matching(r"^[-+]?\d{1,3}(,\d{3})?$") == 1 else True
 
 
 def separator_in(values: Values) -> str | None:
-    """A mark in many values, whose parts repeat far more than the values do."""
+    """Return the separator of the lists that a column holds as text, or None if it holds no lists.
+
+    A separator occurs in many values. Unless it is `|`, the parts must be numbers, or repeat far more than the values
+    do.
+    """
     for mark in _SEPARATORS:
         grouped = values.share_matching(rf"^\W?\d{{1,3}}({re.escape(mark)}\d{{3}})*([.,]\d+)?$") == 1 and mark in ", "
         if values.share_matching(rf"\S{re.escape(mark)}\s*\S") > 0.02 and not values.is_time and not grouped:

@@ -25,7 +25,10 @@ _EVENT = np.dtype([("tag", "<u8"), ("request", "<u8"), ("result", "<i8"), ("unus
 
 
 class KernelAio:
-    """Raises OSError when it is made, if the kernel or a sandbox does not offer AIO."""
+    """Reads batches through one kernel AIO context. Only one thread may use it at a time.
+
+    The constructor raises OSError if the kernel or a sandbox does not offer AIO.
+    """
 
     def __init__(self) -> None:
         if platform.machine() not in _SYSCALLS:
@@ -46,7 +49,10 @@ class KernelAio:
     def read(
         self, fds: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, buffer: np.ndarray, places: np.ndarray
     ) -> np.ndarray:
-        """Returns the bytes that each read got, or minus its errno."""
+        """Read `sizes[i]` bytes at `offsets[i]` of the file `fds[i]` into `buffer[places[i]:]`, for each `i`.
+
+        Blocks until all are done. Returns the bytes that each read got, or minus its errno.
+        """
         count = len(fds)
         requests = np.zeros(count, _REQUEST)
         requests["tag"], requests["fd"], requests["address"] = (np.arange(count), fds, buffer.ctypes.data + places)

@@ -19,6 +19,7 @@ _THREADS = 16
 
 @contextmanager
 def disk_errors(path: Path, action: str) -> Iterator[None]:
+    """Turn an OSError in the block into a StorageError that says "Cannot `action` `path`", and give a remedy."""
     try:
         yield
     except OSError as error:
@@ -28,7 +29,7 @@ def disk_errors(path: Path, action: str) -> Iterator[None]:
 
 
 class ThreadedReads:
-    """`pread` on a pool of threads, for where kernel AIO or direct I/O is missing."""
+    """Reads batches like `KernelAio`, by `pread` on a pool of threads, where kernel AIO or direct I/O is missing."""
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(_THREADS, "pread")
@@ -55,7 +56,7 @@ class ThreadedReads:
 
 
 class Lane:
-    """What one thread needs to use the disk."""
+    """What one thread needs in order to use the disk: a reader of batches, and a scratch buffer."""
 
     def __init__(self, aio: bool) -> None:
         self.reads: KernelAio | ThreadedReads = ThreadedReads()
@@ -65,14 +66,17 @@ class Lane:
         self._buffer = lazy_zeros((0,), np.uint8)
 
     def buffer(self, size: int) -> np.ndarray:
-        """Aligned scratch memory, valid until the next call."""
+        """Return `size` bytes of page-aligned scratch memory, which is valid until the next call."""
         if size > len(self._buffer):
             self._buffer = lazy_zeros((2 * size,), np.uint8)
         return self._buffer[:size]
 
 
 class Disk:
-    """Direct I/O keeps rows out of the page cache, which would only repeat the shard's own cache."""
+    """The folder that holds a shard's segments, with direct I/O if its file system allows that.
+
+    Direct I/O keeps rows out of the page cache, which would only repeat the shard's own cache.
+    """
 
     def __init__(self, folder: Path, *, direct: bool = True, aio: bool = True) -> None:
         self.folder = folder
@@ -83,6 +87,7 @@ class Disk:
 
     @contextmanager
     def lane(self) -> Iterator[Lane]:
+        """Lend a lane to the calling thread for the length of the block. Any thread may call it."""
         try:
             lane = self._idle.pop()
         except IndexError:
@@ -95,6 +100,7 @@ class Disk:
         self._idle.append(lane)
 
     def create(self, path: Path) -> int:
+        """Create a new file, and return its descriptor for reading and writing."""
         return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | (os.O_DIRECT if self.direct else 0), 0o600)
 
     def close(self) -> None:
@@ -103,7 +109,10 @@ class Disk:
 
 
 def _direct_read_block(path: Path) -> int:
-    """The smallest direct read that the file system takes, or 1 if it takes none."""
+    """Return the size of the smallest direct read that the file system takes, or 1 if it takes none.
+
+    It finds out by writing a file at `path`, which it then deletes.
+    """
     block = lazy_zeros((WRITE_BLOCK,), np.uint8)
     try:
         with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_DIRECT, 0o600), "r+b", buffering=0) as file:

@@ -14,7 +14,11 @@ from .segment import checksums
 
 @dataclass(frozen=True)
 class FrozenStore:
-    """Records never change, so their ascending places are enough. Some may be of rows older than `since`."""
+    """A snapshot of the stored rows that were trained after the step `since`.
+
+    Records never change, so it only needs their `places`, in ascending order. Some places may hold older rows, which
+    are skipped on reading.
+    """
 
     layout: RowLayout
     since: int
@@ -23,6 +27,7 @@ class FrozenStore:
     resident: ResidentState | None
 
     def records(self) -> Iterator[np.ndarray]:
+        """Yield the rows in chunks, as whole records with checksums."""
         for start in range(0, len(self.places), self.log.chunk):
             records = self.log.read(self.places[start : start + self.log.chunk].astype(np.int64))
             if not (changed := records["step"] > self.since).all():

@@ -17,7 +17,11 @@ _MOVE_ENTRIES = 2**20  # A whole number of huge pages.
 
 
 class Index:
-    """Open addressing with linear probing. `max_load` trades memory for speed. It never holds over `most` keys."""
+    """A hash map from (table, id) to a number, by open addressing with linear probing.
+
+    `max_load` trades memory for speed, and `growth` is the factor by which the map grows. The caller promises never to
+    hold more than `most` keys, so the map does not grow beyond that.
+    """
 
     def __init__(self, max_load: float, growth: float, most: float = math.inf) -> None:
         self._max_load, self._growth, self._most = max_load, growth, most
@@ -28,29 +32,30 @@ class Index:
         return self._count
 
     def get(self, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        """Each key's number, or -1."""
+        """Return each key's number, or -1 for a key that is absent."""
         return _get(self._entries, *as_keys(tables, ids))
 
     def put(self, tables: np.ndarray, ids: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        """Returns the number that each key had before, or -1."""
+        """Set each key's number. Return the number that it had before, or -1."""
         self.reserve(int(min(self._count + len(ids), self._most)))
         before = _put(self._entries, *as_keys(tables, ids), np.ascontiguousarray(numbers, np.int64))
         self._count += int(np.count_nonzero(before < 0))
         return before
 
     def reserve(self, count: int) -> None:
+        """Make room for `count` keys in all."""
         if count > self._max_load * len(self._entries):
             self._grow(int(min(count * self._growth, self._most) / self._max_load) + 1)
 
     def items(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Chunks of tables, ids and numbers."""
+        """Yield all entries, in chunks of (tables, ids, numbers)."""
         for start in range(0, len(self._entries), _MOVE_ENTRIES):
             part = self._entries[start : start + _MOVE_ENTRIES]
             used = np.flatnonzero(part["value"])
             yield part["table"][used], part["id"][used], part["value"][used] - 1
 
     def numbers(self) -> Iterator[np.ndarray]:
-        """Chunks of the numbers alone."""
+        """Yield the numbers of all entries, in chunks."""
         for start in range(0, len(self._entries), _MOVE_ENTRIES):
             values = self._entries["value"][start : start + _MOVE_ENTRIES].copy()
             yield values[values > 0] - 1
@@ -63,7 +68,10 @@ class Index:
         self._entries = np.frombuffer(self._pages, _ENTRY)
 
     def _grow(self, size: int) -> None:
-        """Entries lie in hash order, so old pages are freed as new ones fill, and memory never doubles."""
+        """Move the entries into a new array of `size` entries.
+
+        Entries lie in hash order, so old pages are freed as new ones fill, and memory never doubles.
+        """
         pages, entries = self._pages, self._entries
         self._allocate(size)
         for start in range(0, len(entries), _MOVE_ENTRIES):
@@ -73,18 +81,19 @@ class Index:
 
 
 def as_keys(tables: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """One array type for every caller, so that each kernel is compiled once."""
+    """Return the keys as contiguous int32 tables and int64 ids, so that each kernel is compiled only once."""
     return np.require(tables, np.int32, ["C", "A", "W"]), np.require(ids, np.int64, ["C", "A", "W"])
 
 
 @kernel
 def _home(size: int, table: int, row_id: int) -> int:
+    """Return the position at which probing for a key starts, among `size` entries."""
     return np.int64(np.float64(hash_key(table, row_id) >> U64(12)) * (size / 2.0**52))  # type: ignore[return-value]
 
 
 @kernel
 def _find(entries: np.ndarray, table: int, row_id: int) -> int:
-    """The key's entry, or the free one where it would go."""
+    """Return the position of the key's entry, or of the free entry where it would go."""
     at = _home(len(entries), table, row_id)
     while entries[at].value != 0 and (entries[at].id != row_id or entries[at].table != table):
         at = at + 1 if at + 1 < len(entries) else 0
@@ -93,6 +102,7 @@ def _find(entries: np.ndarray, table: int, row_id: int) -> int:
 
 @kernel
 def _look_ahead(entries: np.ndarray, tables: np.ndarray, ids: np.ndarray, i: int) -> None:
+    """Prefetch the entry of the key that comes `AHEAD` places after key `i`."""
     if i + AHEAD < len(ids):
         home = _home(len(entries), np.int64(tables[i + AHEAD]), ids[i + AHEAD])
         expect(address_of(entries) + home * entries.itemsize, 65)

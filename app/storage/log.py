@@ -18,14 +18,19 @@ _CHUNK_BYTES = 8 * 2**20
 
 
 class LogReader:
+    """Reads records by their places, and checks them."""
+
     def __init__(self, disk: Disk, record: np.dtype) -> None:
         self._disk, self._record = disk, record
         self.chunk = max(1, _CHUNK_BYTES // (record.itemsize + 2 * disk.read_block))
-        """Records to move at a time, which bounds the buffers."""
+        """How many records to move at a time, which bounds the buffers."""
         self._fds, self._paths = np.zeros(MAX_SEGMENTS, np.int64), dict[int, Path]()
 
     def read(self, places: np.ndarray) -> np.ndarray:
-        """The records at up to `chunk` ascending places, checked. Those that share a block share a read."""
+        """Return the records at up to `chunk` ascending places. Records that share a disk block share a read.
+
+        Raises StorageError if a read fails or a checksum does not match. Any thread may call it.
+        """
         size, block = self._record.itemsize, self._disk.read_block
         numbers, offsets = places >> POSITION_BITS, self._offsets(places)
         starts, stops = offsets // block * block, -(-(offsets + size) // block) * block
@@ -49,6 +54,7 @@ class LogReader:
         return HEADER_BYTES + (places & (2**POSITION_BITS - 1)) * self._record.itemsize
 
     def damaged(self, place: np.ndarray, cause: str) -> StorageError:
+        """Return the error for a record that cannot be read, with its file and offset."""
         path = self._paths[int(place >> POSITION_BITS)]
         return StorageError(
             f"Cannot read the row at byte {self._offsets(place)} of {path}: {cause}. "
@@ -57,7 +63,7 @@ class LogReader:
 
 
 class FrozenLog(LogReader):
-    """Holds segments open for another thread, so that they outlast their compaction."""
+    """A reader for another thread, which holds segments open so that they outlast their compaction."""
 
     def __init__(self, disk: Disk, record: np.dtype, segments: dict[int, Segment]) -> None:
         super().__init__(disk, record)
@@ -71,6 +77,8 @@ class FrozenLog(LogReader):
 
 
 class Log(LogReader):
+    """An append-only log of records, in segment files that it creates and deletes."""
+
     def __init__(self, disk: Disk, name: str, record: np.dtype) -> None:
         super().__init__(disk, record)
         self.segments: dict[int, Segment] = {}
@@ -78,10 +86,11 @@ class Log(LogReader):
         self._active: int | None = None
 
     def freeze(self, numbers: Sequence[int]) -> FrozenLog:
+        """Return a reader of these segments that works even after they are deleted. The caller must close it."""
         return FrozenLog(self._disk, self._record, {number: self.segments[number] for number in numbers})
 
     def append(self, records: np.ndarray, segment_capacity: int) -> np.ndarray:
-        """Returns the records' places. A new segment gets the capacity given."""
+        """Append records, and return their places. Any new segment has room for `segment_capacity` records."""
         places = np.empty(len(records), np.int64)
         done = 0
         while done < len(records):
@@ -109,7 +118,7 @@ class Log(LogReader):
         return number
 
     def seal(self, number: int) -> None:
-        """Nothing more is appended to this segment."""
+        """Stop appending to this segment."""
         if self._active == number:
             self._active = None
 

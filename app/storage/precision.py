@@ -4,7 +4,7 @@ import numpy as np
 
 
 def narrow(weights: np.ndarray, dtype: str) -> np.ndarray:
-    """Rounds to the nearest, ties to even. 16-bit weights come back as their bits."""
+    """Round float32 weights to `dtype`: to the nearest, ties to even. 16-bit weights come back as int16 bits."""
     if dtype == "float32":
         return weights
     if dtype == "float16":
@@ -14,7 +14,7 @@ def narrow(weights: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def widen(stored: np.ndarray, dtype: str) -> np.ndarray:
-    """Contiguous float32 weights."""
+    """Convert weights that are stored as `dtype` to contiguous float32."""
     if dtype == "bfloat16":
         return (stored.astype(np.int32) << 16).view(np.float32)
     return stored.view(dtype).astype(np.float32, order="C")

@@ -8,13 +8,15 @@ from .layout import PRETRAINED
 
 
 class ResidentState:
+    """A map in host memory from (table, id) to `width` numbers of optimizer state."""
+
     def __init__(self, width: int) -> None:
         self._index = Index(max_load=0.8, growth=1.25)
         self._state, self._steps = np.zeros((0, width), np.float32), np.zeros(0, np.int32)
         self._free = np.empty(0, np.int64)
 
     def write(self, records: np.ndarray) -> None:
-        """Keeps the state of those that have been trained. That of the others is zero."""
+        """Keep the state of the records that have been trained. The state of any other record is zero."""
         trained = records["step"] > PRETRAINED
         self._put(*(records[field][trained] for field in ("table", "id", "step", "state")))
 
@@ -37,12 +39,12 @@ class ResidentState:
         self._free = np.append(self._free, rows[rows >= 0])
 
     def read(self, whole: np.ndarray, chosen: np.ndarray) -> None:
-        """Fills in the state of the chosen records that have any."""
+        """Fill in the state of the records `whole[chosen]`. A record for which none is kept stays as it is."""
         rows = self._index.get(whole["table"][chosen], whole["id"][chosen])
         copy_rows(whole["state"], chosen[rows >= 0], self._state, rows[rows >= 0])
 
     def copy_after(self, step: int) -> "ResidentState":
-        """The state of the rows that were trained after this step."""
+        """Return a copy with only the rows that were trained after this step."""
         copy = ResidentState(self._state.shape[1])
         copy._index.reserve(int(np.count_nonzero(self._steps > step)))
         for tables, ids, rows in self._index.items():

@@ -26,7 +26,7 @@ _SILENCE_AFTER_REBOOT_SECONDS, _SILENCE_OF_OTHER_NODES_SECONDS = 60, 3600
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """Makes a folder that is deleted afterwards. It first deletes those that killed processes left beside it."""
+    """Make a folder that is deleted afterwards. It first deletes those that killed processes left beside it."""
     with disk_errors(parent, "make a folder in"):
         parent.mkdir(parents=True, exist_ok=True)
         remove_abandoned(parent)
@@ -49,7 +49,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 
 
 def remove_abandoned(parent: Path) -> None:
-    """Deletes the scratch folders whose owners are known to be dead."""
+    """Delete the scratch folders whose owners are known to be dead."""
     for folder in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError, ValueError, KeyError), (folder / _LOCK).open("r+b") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -68,6 +68,10 @@ def _keep_touching(path: Path, released: threading.Event) -> None:
 
 
 def _owner_is_dead(free_lock: BinaryIO, parent: Path) -> bool:
+    """Return whether a folder's owner is dead, given that this process could take its lock.
+
+    On the same kernel, the free lock proves it. Otherwise the lock's file must have gone untouched for long enough.
+    """
     here, content = _this_machine(), free_lock.read()
     owner = json.loads(content) if content else here  # Earlier releases left the file empty.
     if owner["boot"] == here["boot"]:

@@ -17,6 +17,8 @@ HEADER_BYTES = _HEADER.size
 
 
 class Segment:
+    """One open segment file, with room for `capacity` records."""
+
     def __init__(self, disk: Disk, path: Path, record_bytes: int, capacity: int) -> None:
         self.path, self.capacity, self.records = path, capacity, 0
         self.last_step = UNTRAINED
@@ -27,6 +29,7 @@ class Segment:
         self._tail_offset = 0
 
     def append(self, records: np.ndarray, lane: Lane) -> None:
+        """Write records at the end of the file, through the lane's buffer."""
         used = len(self._tail) + records.nbytes
         blocks = lane.buffer(-(-used // WRITE_BLOCK) * WRITE_BLOCK)
         np.concatenate([self._tail, records.view(np.uint8)], out=blocks[:used])
@@ -45,6 +48,7 @@ class Segment:
 
 
 def checksums(records: np.ndarray) -> np.ndarray:
+    """Return the uint32 checksum that each of these contiguous records should have."""
     return _checksums(records.view(np.uint8), records.itemsize)
 
 

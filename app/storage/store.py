@@ -22,7 +22,10 @@ _SEGMENT_SHARE = 16
 
 
 class Store:
-    """Not thread-safe. Rows come and go as whole records. Tables are numbered from 0 to `tables - 1`."""
+    """A key-value store on SSD for rows of one layout, keyed by (table, id).
+
+    Rows come and go as whole records. Tables are numbered from 0 to `tables - 1`. It is not thread-safe.
+    """
 
     def __init__(
         self, disk: Disk, name: str, layout: RowLayout, tables: int, min_segment_bytes: int = MIN_SEGMENT_BYTES
@@ -42,9 +45,11 @@ class Store:
         return len(self._index)
 
     def holds(self, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """Return whether each row is stored."""
         return self._index.get(tables, ids) >= 0
 
     def write(self, whole: np.ndarray) -> None:
+        """Store whole records, replacing the earlier values of their rows. Then compact the log, if that is due."""
         for start in range(0, len(whole), self._log.chunk):
             records = whole[start : start + self._log.chunk]
             if self._resident is not None:
@@ -59,13 +64,20 @@ class Store:
                 self._compact(number)
 
     def read(self, whole: np.ndarray, skip: np.ndarray | bool = False) -> np.ndarray:
-        """Fills in the records whose table and id are stored, and returns which those are."""
+        """Fill in the records of `whole` whose table and id are stored, and return a mask of them.
+
+        Records for which `skip` is true are left alone.
+        """
         stored, finish = self.plan_read(whole, skip)
         finish()
         return stored
 
     def plan_read(self, whole: np.ndarray, skip: np.ndarray | bool = False) -> tuple[np.ndarray, Callable[[], None]]:
-        """The same in two parts. The second must be called, but any thread may, while the store is used again."""
+        """Do `read` in two parts: return its mask now, and a function that reads the records from disk.
+
+        That function must be called, since compaction waits for it. Any thread may call it, while the store is in use
+        again.
+        """
         tables, ids = whole["table"].copy(), whole["id"].copy()
         places = self._index.get(tables, ids)
         stored = (places >= 0) & np.logical_not(skip)
@@ -90,7 +102,10 @@ class Store:
         return stored, finish
 
     def freeze(self, since: int, tables: np.ndarray, ids: np.ndarray) -> FrozenStore:
-        """The rows that were trained after `since`, except these, which have newer values elsewhere."""
+        """Return a snapshot of the rows that were trained after the step `since`.
+
+        It leaves out the rows given by `tables` and `ids`, which have newer values elsewhere.
+        """
         numbers = [number for number, segment in self._log.segments.items() if segment.last_step > since]
         recent, places = np.zeros(MAX_SEGMENTS, bool), np.empty(0, np.uint32)
         recent[numbers] = True
@@ -104,6 +119,7 @@ class Store:
         return FrozenStore(self._layout, since, self._log.freeze(numbers), places, resident)
 
     def close(self) -> None:
+        """Delete all of the store's files."""
         for number in list(self._log.segments):
             self._log.delete(number)
 
@@ -127,7 +143,7 @@ class Store:
         return self._live[number] / self._log.segments[number].records
 
     def _compact(self, number: int) -> None:
-        """Moves a segment's live records, unless they have expired, to the end of the log, and deletes it."""
+        """Move a segment's live records, unless they have expired, to the end of the log, and delete the segment."""
         self._log.seal(number)
         first = number << POSITION_BITS
         stop = first + self._log.segments[number].records

@@ -1,4 +1,4 @@
-"""Work on other threads. They are daemons, because any may be in a collective with a rank that has failed."""
+"""Runs work on other threads. They are daemons, because any of them may be in a collective with a failed rank."""
 
 import queue
 import threading
@@ -10,10 +10,11 @@ T = TypeVar("T")
 
 
 class ClosedError(Exception):
-    """The other side has stopped, so this wait would never end."""
+    """Raised from a wait that would never end, because the other side has stopped."""
 
 
 def in_background(work: Callable[[], T], name: str) -> Future[T]:
+    """Start `work` on a new thread of this name, and return the future of its result."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -27,9 +28,10 @@ def in_background(work: Callable[[], T], name: str) -> Future[T]:
 
 
 class Background(Iterator[T]):
-    """An iterator on its own thread. While the reader works on item `n`, the thread may make items up to `n + ahead`.
+    """Runs an iterator on its own thread, ahead of its reader.
 
-    An error reaches the reader in its turn, after every item that came before it.
+    While the reader works on item `n`, the thread may make items up to `n + ahead`. An error reaches the reader in its
+    turn, after every item that came before it.
     """
 
     def __init__(self, items: Iterable[T], ahead: int, name: str) -> None:
@@ -55,7 +57,7 @@ class Background(Iterator[T]):
         return result[0]
 
     def close(self) -> None:
-        """Stops the thread once its current item is made, and wakes the reader."""
+        """Stop the thread once its current item is made, and wake the reader with `ClosedError`."""
         self._closed = True
         self._permits.release()
         self._ready.put(ClosedError())

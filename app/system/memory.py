@@ -16,7 +16,7 @@ _LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
 def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Bytes that this process can still use, within the limits of its cgroup and of that one's ancestors."""
+    """Return the bytes that this process can still use, within the limits of its cgroup and all cgroups above it."""
     free = psutil.virtual_memory().available
     # Version 2 has one tree, whose controller has no name. Version 1 has a tree for memory.
     for controller, used in (("", "anon"), ("memory", "total_rss")):
@@ -30,7 +30,7 @@ def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def _own_cgroups(mount: Path, controller: str) -> list[Path]:
-    """The folders from the mount down to this process's cgroup."""
+    """Return the folders from the mount down to this process's cgroup."""
     names = list[str]()
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
@@ -44,7 +44,7 @@ def _own_cgroups(mount: Path, controller: str) -> list[Path]:
 
 
 def map_pages(size: int) -> mmap.mmap:
-    """Zeroed, page-aligned memory that costs nothing until it is written."""
+    """Map `size` bytes of zeroed, page-aligned memory, which costs nothing until it is written."""
     pages = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     with suppress(OSError):  # Huge pages speed up random access, but a kernel may lack them.
         pages.madvise(mmap.MADV_HUGEPAGE)
@@ -52,11 +52,15 @@ def map_pages(size: int) -> mmap.mmap:
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: npt.DTypeLike) -> np.ndarray:
+    """Return a page-aligned array of zeros, whose pages take memory only once they are written."""
     return np.ndarray(shape, dtype, map_pages(math.prod(shape) * np.dtype(dtype).itemsize))
 
 
 def keep_freed_memory() -> None:
-    """Left alone, glibc hands each step's arrays back to the kernel, which zeroes them again for the next step."""
+    """Make glibc keep freed memory for reuse, in the whole process.
+
+    Left alone, glibc hands each step's arrays back to the kernel, which zeroes them again for the next step.
+    """
     trim_threshold, top_pad, mmap_threshold = -1, -2, -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         for setting, size in ((trim_threshold, 2**28), (top_pad, 2**26), (mmap_threshold, 2**25)):
@@ -64,6 +68,9 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Arrays of ever new sizes leave holes in glibc's heaps, which count as used until they are trimmed."""
+    """Hand the free memory in glibc's heaps back to the kernel.
+
+    Arrays of ever new sizes leave holes in those heaps, which count as used until they are trimmed.
+    """
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 WAITS = ("read", "copy", "route", "prefetch")
-"""The pipeline's stages, each on a thread of that name. The training thread is in one while it waits for it."""
+"""The pipeline's stages, each on a thread of that name. A wait of the training thread counts as that stage."""
 COMPUTE = ("pool", "dense", "accumulate", "update", "device", "other")
 EXCHANGE, OTHER = "exchange", "other"
 PAUSES = ("checkpoint", "evaluate")
@@ -20,14 +20,19 @@ Times = list[dict[str, float]]
 
 @dataclass(frozen=True)
 class Position:
+    """Where a rank's training thread is at one moment."""
+
     stage: str
     seconds: float
-    """Since the training thread last moved on."""
+    """The time since the training thread last moved on."""
     waits_for_peers: bool
 
 
 class Stopwatch:
-    """The thread that makes it is the training thread."""
+    """Tracks the stage that each thread is in, and adds up the training thread's time in each stage.
+
+    The thread that makes the stopwatch is taken to be the training thread.
+    """
 
     def __init__(self) -> None:
         self.label: Callable[[str], AbstractContextManager] = nullcontext
@@ -38,7 +43,11 @@ class Stopwatch:
 
     @contextmanager
     def stage(self, name: str, label: str | None = None) -> Iterator[None]:
-        """Time goes to the innermost stage, except that a pause keeps all of its own. One not in STAGES is untimed."""
+        """Put the calling thread in a stage for the length of the block. `label` names it for a profiler.
+
+        Time goes to the innermost stage, except that an outermost pause keeps all the time inside it. A stage that is
+        not in `STAGES` is not timed.
+        """
         stack = self._stacks[threading.current_thread().name]
         self._charge(stack)
         stack.append(name)
@@ -50,21 +59,23 @@ class Stopwatch:
             stack.pop()
 
     def waiting_on(self, thread: str) -> AbstractContextManager[None]:
+        """Count the block as a wait for the pipeline's thread of this name."""
         return self.stage(thread, f"wait for {thread}")
 
     def read(self) -> dict[str, float]:
-        """On the training thread."""
+        """Return the seconds spent in each stage so far. Only the training thread may call it."""
         self._charge(self._own)
         return dict(self._seconds)
 
     def position(self) -> Position:
-        """Where the training thread is, seen from any other."""
+        """Return where the training thread is now. Any thread may call it."""
         stack = self._own.copy()
         stage = next((name for name in reversed(stack) if name != EXCHANGE), OTHER)
         held = EXCHANGE in stack or EXCHANGE in self._stacks.get(stage, ())
         return Position(stage, time.perf_counter() - self._since, held)
 
     def _charge(self, stack: list[str]) -> None:
+        """Add the time since the last charge to the current stage, if `stack` is the training thread's."""
         if stack is not self._own:
             return
         now, name = time.perf_counter(), OTHER
@@ -76,10 +87,11 @@ class Stopwatch:
 
 
 def slowest_rank(times: Times) -> int:
-    """The rank that the others wait for is the one that waits least for them."""
+    """Return the rank that the others wait for, which is the rank that spends least time in exchanges."""
     return min(range(len(times)), key=lambda rank: times[rank][EXCHANGE])
 
 
 def shares_of(seconds: dict[str, float]) -> dict[str, float]:
+    """Return each stage's fraction of the total time."""
     total = sum(seconds.values()) or 1
     return {stage: spent / total for stage, spent in seconds.items()}

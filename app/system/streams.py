@@ -1,4 +1,4 @@
-"""Queues of work on a device, and the marks by which one waits for another. On the CPU, work is done at once."""
+"""Streams of work on a device, and the events by which one waits for another. On the CPU, work is done at once."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,16 +10,18 @@ from torch import Tensor
 
 
 class Event(Protocol):
-    """A point in a stream, as a CUDA event is."""
+    """A point in a stream, with the interface of `torch.cuda.Event`."""
 
     def query(self) -> bool:
-        """Whether the stream has reached it."""
+        """Return whether the stream has reached the event."""
 
     def synchronize(self) -> None:
-        """Blocks this thread until then."""
+        """Block the calling thread until the stream has reached the event."""
 
 
 class _Reached:
+    """An event of the CPU's stream, which has always been reached already."""
+
     def query(self) -> bool:
         return True
 
@@ -28,28 +30,39 @@ class _Reached:
 
 
 class Stream:
+    """An ordered queue of work on a device. This base class is the CPU's, and does all work at once."""
+
     def run(self, work: Callable[[], object]) -> None:
+        """Queue the operations that `work` issues."""
         work()
 
     def record_event(self) -> Event:
+        """Return an event that is reached once all the work queued so far is done."""
         return _Reached()
 
     def wait_event(self, mark: Event) -> None:
-        """Later work here starts after the mark. It does not block the thread."""
+        """Make later work on this stream start after the event. The calling thread does not block."""
 
     def upload(self, array: np.ndarray) -> Tensor:
-        """Valid for later work here, and for that of a stream which waits for a later mark."""
+        """Copy an array to the device. On the CPU, the tensor shares the array's memory.
+
+        The tensor is valid for later work on this stream, and on any stream that waits for a later event of this one.
+        """
         return torch.from_numpy(array)
 
     def download(self, make: Callable[[], Tensor], like: np.ndarray) -> np.ndarray:
-        """What `make` gives when its turn comes. Valid once a later mark is reached."""
+        """Queue `make`, and copy its tensor to a host array that has the shape and type of `like`.
+
+        The array is valid only once a later event of this stream is reached.
+        """
         return make().numpy()
 
 
 class StagedStream(Stream):
-    """Copies go through buffers on the host, and finish some time after they are asked for."""
+    """A stream whose copies are asynchronous, and go through staging buffers on the host."""
 
     def empty(self, like: np.ndarray, on_device: bool) -> Tensor:
+        """Allocate a tensor with the shape and type of `like`, on the device or as a staging buffer."""
         raise NotImplementedError
 
     def upload(self, array: np.ndarray) -> Tensor:
@@ -65,8 +78,11 @@ class StagedStream(Stream):
 
 
 class CudaStream(StagedStream):
-    """Torch's allocators guard buffers with events: a pinned one until its copy ends, and one on the device until
-    this stream and the compute stream are done with it."""
+    """A CUDA stream, with staging buffers in pinned memory.
+
+    Torch's allocators guard the buffers with events: a pinned buffer until its copy ends, and a buffer on the device
+    until this stream and the compute stream are done with it.
+    """
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream, self._compute = stream, torch.cuda.default_stream(stream.device)
@@ -96,6 +112,8 @@ class CudaStream(StagedStream):
 
 @dataclass(frozen=True)
 class Streams:
+    """A device's streams: one for computation, and one each for copying batches, ids and rows."""
+
     compute: Stream
     batches: Stream
     ids: Stream

@@ -22,12 +22,12 @@ class TextReader:
         self._is_undecided = found.startswith("utf-8") and not encoding
         self._at_start = True
         self.first_windows_1252 = ""
-        """The first letters that were taken for that encoding."""
+        """The first letters that were decoded as Windows-1252, if any were."""
         chosen = found if found in ("utf-8-sig", "utf-16", "utf-32") else encoding or found
         self._text = io.TextIOWrapper(stream, "latin-1" if self._is_undecided else chosen)  # Latin-1 keeps each byte.
 
     def read(self, size: int, longest_line: int) -> str:
-        """Returns about `size` characters and the rest of their last line, of which it reads at most `longest_line`."""
+        """Return about `size` characters, and the rest of their last line, up to `longest_line` more."""
         text = self._text.read(size) + self._text.readline(longest_line)
         if self._is_undecided:
             text = _BEYOND_ASCII.sub(self._decoded, text)
@@ -35,7 +35,10 @@ class TextReader:
         return text
 
     def _decoded(self, stretch: re.Match[str]) -> str:
-        """Each stretch is decided alone: the first may come gigabytes into a log, or from another of joined files."""
+        """Decode one stretch of non-ASCII bytes as UTF-8 or Windows-1252.
+
+        Each stretch is decided alone: the first may come gigabytes into a log, and joined files may differ.
+        """
         text, encoding = _decide(content := stretch[0].encode("latin-1"))
         if encoding not in _USUAL:
             raise UnicodeDecodeError(" or ".join(_USUAL), content, 0, len(content), "no such letters")
@@ -46,6 +49,7 @@ class TextReader:
 
 @functools.lru_cache(maxsize=2**14)
 def _decide(content: bytes) -> tuple[str, str | None]:
+    """Return the bytes as text, and the encoding that was guessed, or None if no encoding fits."""
     from bs4 import UnicodeDammit
 
     guess = UnicodeDammit(b" " + content, _USUAL)  # After a space, nothing is dropped as a byte order mark.

@@ -12,7 +12,7 @@ _UNITS = {"": 1, "b": 1} | {
 
 
 def parse_size(text: str) -> int | None:
-    """The number of bytes, or None if the text is not a size."""
+    """Return the number of bytes in a size such as `64MiB`, or None if the text is not a size."""
     match = re.fullmatch(r"(\d{1,20}(?:\.\d{1,20})?) *([a-z]*)", text.strip().lower())
     if match is None or match[2] not in _UNITS:
         return None
@@ -20,7 +20,7 @@ def parse_size(text: str) -> int | None:
 
 
 def format_size(size: float) -> str:
-    """Rounds up, so that the text is enough when it is pasted into a config."""
+    """Format bytes in binary units, rounded up so that the text is enough when it is pasted into a config."""
     for unit in ("TiB", "GiB", "MiB", "KiB"):
         if size >= (scale := _UNITS[unit.lower()]):
             return f"{math.ceil(size / scale * 10) / 10:g}{unit}"

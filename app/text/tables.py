@@ -6,7 +6,7 @@ from rich.table import Table
 
 
 def make_table(words: Sequence[str], numbers: Sequence[str]) -> Table:
-    """Takes the headings of the columns of each kind."""
+    """Return an empty table with left-aligned columns headed `words`, then right-aligned ones headed `numbers`."""
     table = Table(*words, box=None, pad_edge=False)
     for heading in numbers:
         table.add_column(heading, justify="right")
@@ -18,4 +18,5 @@ def percent(share: float | None) -> str:
 
 
 def rank_span(ranks: Sequence[int]) -> str:
+    """Format consecutive ranks as `2-5`, or a single rank as `2`."""
     return f"{ranks[0]}-{ranks[-1]}" if len(ranks) > 1 else str(ranks[0])

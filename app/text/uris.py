@@ -20,12 +20,12 @@ def is_uri(location: str) -> bool:
 
 
 def without_credentials(text: str) -> str:
-    """Drops the user, the password and the query from any URI in the text."""
+    """Drop the user, the password and the query from every URI in the text."""
     return _QUERY.sub(r"\1", _USER.sub("://", text))
 
 
 def without_secrets(uri: str) -> str:
-    """Drops a URI's credentials, but keeps what says where its store is, such as `endpoint_override`."""
+    """Drop a URI's credentials, but keep the options that say where its store is, such as `endpoint_override`."""
     scheme, _, rest = without_credentials(uri).partition("://")
     if scheme not in _STORES:
         return f"{scheme}://{rest}"
@@ -44,12 +44,13 @@ def _is_public(key: str, value: str) -> bool:
 
 
 def endpoint_of(location: str) -> str | None:
+    """Return a URI's `endpoint_override`, or None if it has none."""
     endpoint = _options(location).get("endpoint_override") if is_uri(location) else None
     return endpoint and unquote(endpoint)
 
 
 def with_user_of(location: str, other: str) -> str:
-    """Gives a URI the user and password of another, if both name the same endpoint."""
+    """Return `location` with the user and password of `other`, if it has none and both name the same endpoint."""
     user = _USER.search(other)
     if not user or not endpoint_of(location) or endpoint_of(location) != endpoint_of(other) or _USER.search(location):
         return location
@@ -57,7 +58,7 @@ def with_user_of(location: str, other: str) -> str:
 
 
 def join(location: str, name: str) -> str:
-    """A URI's options stay at its end."""
+    """Append a name to a path or URI. A URI's options stay at its end."""
     base, mark, options = location.partition("?") if is_uri(location) else (location, "", "")
     return f"{base.rstrip('/')}/{name}{mark}{options}"
 
@@ -69,4 +70,5 @@ def shared_parts(first: list[str], second: list[str]) -> int:
 
 
 def last_part(location: str) -> str:
+    """Return the name of the file or folder that a path or URI ends in, without the URI's options."""
     return (location.partition("?")[0] if is_uri(location) else location).rstrip("/").rpartition("/")[2]

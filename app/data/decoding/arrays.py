@@ -35,7 +35,7 @@ def is_time(kind: pa.DataType) -> bool:
 
 
 def is_readable(kind: pa.DataType) -> bool:
-    """Whether a column holds numbers, text or dates, one or a list."""
+    """Return whether a column of this type holds numbers, text or dates, singly or in lists."""
     kind, types = unwrapped(kind), pa.types
     kind = unwrapped(kind.value_type) if is_list(kind) else kind
     numbers = (types.is_integer, types.is_floating, types.is_decimal, types.is_boolean, types.is_null)
@@ -43,14 +43,14 @@ def is_readable(kind: pa.DataType) -> bool:
 
 
 def unwrapped(kind: pa.DataType) -> pa.DataType:
-    """The type that `plain` leaves, but for views."""
+    """Return the type of the values inside a dictionary or extension type. Unlike `plain`, this keeps view types."""
     if isinstance(kind, pa.BaseExtensionType):
         return unwrapped(kind.storage_type)
     return unwrapped(kind.value_type) if pa.types.is_dictionary(kind) else kind
 
 
 def plain(array: pa.Array) -> pa.Array:
-    """Without the wrappers that few kernels take: dictionaries, views and extension types."""
+    """Return the array without the wrappers that few Arrow kernels take: dictionaries, views and extension types."""
     if isinstance(array.type, pa.BaseExtensionType):
         return plain(array.storage)
     if pa.types.is_dictionary(array.type):
@@ -63,7 +63,7 @@ def nulls_of(array: pa.Array) -> np.ndarray:
 
 
 def flatten(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
-    """Each row's length, and all the elements. A single value is a list of one, and a null row has none."""
+    """Return each row's length, and all the elements. A single value is a list of one, and a null row is empty."""
     array = plain(array)
     if is_list(array.type):
         return pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64), plain(array.flatten())
@@ -73,24 +73,26 @@ def flatten(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
 
 
 def nest(lengths: np.ndarray, elements: pa.Array, like: pa.Array) -> pa.Array:
-    """Undoes `flatten`, into lists that are null where `like` is."""
+    """Undo `flatten`: return the elements as lists, which are null where `like` is."""
     mask = plain(like).is_null() if like.null_count or pa.types.is_dictionary(like.type) else None
     return pa.LargeListArray.from_arrays(offsets_of(lengths), elements, mask=mask)
 
 
 def map_elements(array: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """Apply `change` to the flattened elements, and return them as lists. A bad element is blamed on its row."""
     lengths, elements = flatten(array)
     with by_row(lengths):
         return nest(lengths, change(elements), array)
 
 
 def rows_of(lengths: np.ndarray, elements: np.ndarray | int) -> np.ndarray:
+    """Return the row that each of these element positions lies in."""
     return np.asarray(np.searchsorted(np.cumsum(lengths), elements, side="right"))
 
 
 @contextmanager
 def by_row(lengths: np.ndarray) -> Iterator[None]:
-    """Blames a bad element on its row."""
+    """Change the index of a BadValueError in the block from an element's position to its row's."""
     try:
         yield
     except BadValueError as error:
@@ -98,7 +100,7 @@ def by_row(lengths: np.ndarray) -> Iterator[None]:
 
 
 def bytes_and_offsets(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Copies that a kernel can take: value `i` is `data[offsets[i]:offsets[i + 1]]`."""
+    """Copy text into two arrays that a kernel can take: value `i` is `data[offsets[i]:offsets[i + 1]]`."""
     if not len(text):
         return np.empty(0, np.uint8), np.zeros(1, np.int64)
     text = text.cast(pa.large_binary())
@@ -108,9 +110,10 @@ def bytes_and_offsets(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def text_buffer(array: pa.Array) -> tuple[pa.Array, bytes] | None:
-    """Returns the strings that a column of strings, or of lists of them, is stored in, and all of their bytes.
+    """Return the strings that a column of strings, or of lists of them, is stored in, and all of their bytes.
 
-    A slice may have more than its own. It serves to rule letters out at the speed of memory. None for any other type.
+    It serves to rule letters out at the speed of memory. For a slice, the result may hold more than the slice's own
+    strings. For a column of any other type, it is None.
     """
     strings = array.values if is_list(array.type) else array
     if strings.type not in (pa.string(), pa.large_string()):

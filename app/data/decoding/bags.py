@@ -15,6 +15,8 @@ from .numbers import to_floats
 
 @dataclass(frozen=True)
 class Bags:
+    """One feature's jagged ids: a bag for each row."""
+
     lengths: np.ndarray  # int64 [rows]
     values: np.ndarray  # int64 [ids]
     weights: np.ndarray | None  # float32 [ids]
@@ -28,7 +30,11 @@ def to_bags(
     hashed: bool = False,
     last: int | None = None,
 ) -> Bags:
-    """Null ids are left out, with their weights. With `rows`, ids must lie in 0..rows-1, or are hashed into it."""
+    """Decode a column of ids, and optionally a column of their weights, into bags.
+
+    Null ids are left out, with their weights. With `rows`, ids must lie in 0..rows-1, unless they are `hashed` into
+    that range. With `last`, a bag keeps only so many ids from its end.
+    """
     lengths, elements = flatten(ids)
     weight_elements = None if weights is None else _weights_like(weights, lengths, plain(ids))
     if elements.null_count or (last and lengths.max(initial=0) > last):
@@ -48,7 +54,7 @@ def to_bags(
 
 
 def bucketise(array: pa.Array, boundaries: Sequence[float], precise: bool = False) -> pa.Array:
-    """Each number's id is how many boundaries it has reached."""
+    """Replace each number with its bucket's id, which is how many of the boundaries it has reached."""
 
     def buckets(elements: pa.Array) -> pa.Array:
         numbers = to_floats(elements, nullable=True, precise=precise)
@@ -68,7 +74,7 @@ def _check_range(ids: np.ndarray, elements: pa.Array, rows: int) -> None:
 
 
 def _choose(lengths: np.ndarray, present: np.ndarray, last: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """The bags' new lengths, and which elements stay."""
+    """Return the bags' new lengths, and a mask of the elements that stay: each bag's `last` that are `present`."""
     seen = offsets_of(present)
     ends = seen[np.cumsum(lengths)]
     counts = np.diff(ends, prepend=0)
@@ -85,7 +91,7 @@ def _to_weights(array: pa.Array) -> np.ndarray:
 
 
 def _weights_like(weights: pa.Array, id_lengths: np.ndarray, ids: pa.Array) -> pa.Array:
-    """The weights' elements, one for each element of the ids. A row whose ids are null ignores its weights."""
+    """Return the weights' elements, one for each element of the ids. A row of null ids ignores its weights."""
     lengths, elements = flatten(weights)
     if ids.null_count:
         present = ~nulls_of(ids)

@@ -23,9 +23,9 @@ Purpose = Literal["train", "eval", "train+eval", "score"]
 
 
 class Decoder:
-    """The one path from a cell to its ids and numbers, for training, evaluation and every way of scoring.
+    """Decodes records into batches: the one path from a cell to its ids and numbers, in training and all scoring.
 
-    Scoring reads no label, and only evaluation reads `data.group`.
+    `columns` lists what the records must hold. Scoring reads no label, and only evaluation reads `data.group`.
     """
 
     def __init__(self, config: Config, purpose: Purpose = "train") -> None:
@@ -53,6 +53,7 @@ class Decoder:
         self._is_weighted = any(self.weights) or any(self._fitted.shapes.get(x.name) == "map" for x in self.ids)
 
     def empty(self) -> Batch:
+        """Return a batch of no samples, with the columns that `decode` gives."""
         weights = np.empty(0, np.float32) if self._is_weighted else None
         return self._batch(Jagged(np.empty((0, len(self.ids)), np.int32), np.empty(0, np.int64), weights))
 
@@ -62,6 +63,7 @@ class Decoder:
         return Batch(dense, labels, weights, np.full((len(ids), len(self.group)), NO_GROUP), ids)
 
     def decode(self, records: Records) -> Batch:
+        """Return the records as a batch. Raises BadRowError for a value that cannot be decoded."""
         features = zip(self._config.features, self.ids, self.weights, strict=True)
         batch = self._batch(_interleave([self._bags(records, *feature) for feature in features], self._is_weighted))
         for i, column in enumerate(self.labels):
@@ -79,13 +81,13 @@ class Decoder:
         return batch
 
     def lists(self, records: Records, column: Column) -> pa.Array:
-        """Returns a column with its lists in text split, and its Spark vectors written out."""
+        """Return a column with its lists in text split, and its Spark vectors written out."""
         with records.blaming(column):
             lists = split_lists(records[column], None if column.role == "raw" else self._data.separator_of(column.name))
             return expand_vectors(lists) if column.role == "numbers" else lists
 
     def ids_and_weights(self, records: Records, column: Column) -> tuple[pa.Array, pa.Array | None]:
-        """Returns a column's ids as they are hashed, and their weights if its cells are maps."""
+        """Return a column's ids as they are hashed, and their weights if its cells are maps."""
         lists = self.lists(records, column)
         with records.blaming(column):
             ids, weights = split_maps(lists, in_text=column.cell_rule > 1)
@@ -94,7 +96,7 @@ class Decoder:
         return ids, weights
 
     def numbers(self, records: Records, column: Column) -> np.ndarray:
-        """Returns a dense column before it is standardised: [rows, width], with NaN for a null."""
+        """Return a dense column before it is standardised: [rows, width], with NaN for a null."""
         width, precise = self._fitted.widths.get(column.name, 1), self._fitted.precise.get(column.name, False)
         with records.blaming(column):
             numbers = to_vectors(self.lists(records, column), width, precise)

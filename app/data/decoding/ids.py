@@ -13,7 +13,7 @@ _LARGEST = U64(2**64 - 1)
 
 
 def to_ids(array: pa.Array) -> np.ndarray:
-    """The ids of a flat array that has no nulls."""
+    """Return the int64 ids of a flat array that has no nulls."""
     if is_time(array.type) or pa.types.is_decimal(array.type):
         array = spelled(array)
     if is_text(array.type):
@@ -26,7 +26,7 @@ def to_ids(array: pa.Array) -> np.ndarray:
 
 
 def spelled(array: pa.Array) -> pa.Array:
-    """Dates, times and decimals as a text file would have them, so that they are the same ids there."""
+    """Return dates, times and decimals as a text file would spell them, so that they are the same ids in both."""
     if pa.types.is_timestamp(array.type):
         text = array.cast(pa.timestamp(array.type.unit)).cast(pa.string())
         return pc.replace_substring_regex(text, r"( 00:00:00)?(\.0+)?$", "", max_replacements=1)
@@ -41,6 +41,7 @@ def spelled(array: pa.Array) -> pa.Array:
 
 @kernel
 def hash_into(ids: np.ndarray, rows: int) -> np.ndarray:
+    """Hash each id into 0..rows-1."""
     buckets = np.empty(len(ids), np.int64)
     for i in range(len(ids)):
         buckets[i] = mix(U64(ids[i])) % U64(rows)
@@ -61,6 +62,7 @@ def _not_whole(at: int, value: object) -> BadValueError:
 
 @kernel
 def _text_ids(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Return each string's id: the integer that it spells, or else its XXH64."""
     ids = np.empty(len(offsets) - 1, np.int64)
     for i in range(len(ids)):
         start, stop = offsets[i], offsets[i + 1]

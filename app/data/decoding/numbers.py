@@ -22,7 +22,7 @@ _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 def as_numbers(array: pa.Array) -> pa.Array:
-    """A flat array in a type that casts to floats. A date or time is its days since 1970."""
+    """Return a flat array in a type that casts to floats. Text is parsed, and a time is its days since 1970."""
     if pa.types.is_date(array.type):
         array = array.cast(pa.timestamp("ms"))
     if is_time(array.type):
@@ -40,7 +40,7 @@ def as_numbers(array: pa.Array) -> pa.Array:
 
 
 def _parse_each(text: pa.Array) -> pa.Array:
-    """For words and dates, which Arrow does not cast. Each distinct value is parsed once."""
+    """Parse text that Arrow cannot cast, such as words and dates, in Python. Each distinct value is parsed once."""
     coded = text.dictionary_encode()
     parsed: list[float | None] = []
     for value in coded.dictionary.to_pylist():
@@ -64,7 +64,7 @@ def _parse(word: str) -> float | None:
 
 
 def to_floats(array: pa.Array, nullable: bool = False, precise: bool = False) -> np.ndarray:
-    """A flat array as finite float32 numbers, which stay float64 if `precise`. A null is NaN, if it is allowed."""
+    """Return a flat array as finite float32 numbers, or float64 if `precise`. With `nullable`, a null is NaN."""
     numbers = as_numbers(array)
     floats = numbers.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
     wrong = ~np.isfinite(floats)
@@ -79,7 +79,7 @@ def to_floats(array: pa.Array, nullable: bool = False, precise: bool = False) ->
 
 
 def to_vectors(array: pa.Array, width: int, precise: bool = False) -> np.ndarray:
-    """[rows, width], with NaN for a null. An empty list is null."""
+    """Return a column as floats [rows, width], with NaN for a null. An empty list counts as null."""
     lengths, elements = flatten(array)
     with by_row(lengths):
         floats = to_floats(elements, nullable=True, precise=precise)
@@ -95,7 +95,10 @@ def to_vectors(array: pa.Array, width: int, precise: bool = False) -> np.ndarray
 
 
 def to_labels(array: pa.Array, threshold: float | None = None, negative: int = 0) -> np.ndarray:
-    """Without a threshold, a label is 1 or `negative`."""
+    """Return a numeric label as float32 0 or 1: [rows].
+
+    Values from `threshold` up are positive. Without a threshold, each value must be 1 or `negative`.
+    """
     try:
         numbers = to_vectors(array, 1)[:, 0]
     except BadValueError as error:
@@ -113,7 +116,7 @@ def to_labels(array: pa.Array, threshold: float | None = None, negative: int = 0
 
 
 def to_words(array: pa.Array) -> list[str | None]:
-    """Each row's one word, as labels are compared: in lower case, and without spaces around it."""
+    """Return each row's one word in the form of `as_word`, or None for a row that has none."""
     lengths, elements = flatten(array)
     if (several := lengths > 1).any():
         raise BadValueError(int(several.argmax()), "it has several labels. Give it one")
@@ -122,12 +125,16 @@ def to_words(array: pa.Array) -> list[str | None]:
 
 
 def as_word(value: object) -> str | None:
+    """Return a value as word labels are compared: in lower case and without spaces around it. None if it is empty."""
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else "" if value is None else str(value)
     return unicodedata.normalize("NFC", text).strip().casefold().removesuffix(".0") or None
 
 
 def to_word_labels(array: pa.Array, positive: str, negative: str | None) -> np.ndarray:
-    """A third word is an error, so that a misspelt positive does not count as negative."""
+    """Return a label of two words as float32 0 or 1: [rows].
+
+    If `negative` is known, a third word is an error, so that a misspelt positive does not count as negative.
+    """
     words, yes = to_words(array), as_word(positive)
     for at, word in enumerate(words):
         if word is None:
@@ -139,6 +146,7 @@ def to_word_labels(array: pa.Array, positive: str, negative: str | None) -> np.n
 
 
 def to_sample_weights(array: pa.Array) -> np.ndarray:
+    """Return a column as float32 [rows, 1]. A null or negative weight is an error."""
     weights = to_vectors(array, 1)
     if (wrong := ~(weights[:, 0] >= 0)).any():
         at = int(wrong.argmax())
@@ -148,4 +156,5 @@ def to_sample_weights(array: pa.Array) -> np.ndarray:
 
 
 def log1p(numbers: np.ndarray) -> np.ndarray:
+    """Return `sign(x) * log(1 + abs(x))`, in float64."""
     return np.sign(numbers) * np.log1p(np.abs(numbers), dtype=np.float64)

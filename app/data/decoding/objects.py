@@ -34,7 +34,10 @@ _NO_VECTOR = "it is not a whole Spark vector. Write it again, or save it as a li
 
 
 def has_vector_fields(names: Iterable[str]) -> bool:
-    """Spark's JSON leaves out the two fields that a dense vector has no use for."""
+    """Return whether an object with these keys is a Spark vector.
+
+    Spark's JSON leaves out `size` and `indices`, which a dense vector has no use for.
+    """
     return {"type", "values"} <= set(names) <= set(_VECTOR.names)
 
 
@@ -49,14 +52,14 @@ def is_weight_map(kind: pa.DataType) -> bool:
 
 
 def numbers_by_key(value: Any) -> dict[str, float | None] | None:
-    """Returns a parsed object's weights, or None if it holds anything else."""
+    """Return a parsed object's weights, or None if it holds anything else."""
     with suppress(TypeError, ValueError, OverflowError):
         return {str(key): None if x is None else float(x) for key, x in dict(value).items()}
     return None
 
 
 def expand_vectors(array: pa.Array) -> pa.Array:
-    """Returns the column with each Spark vector, dense or sparse, as a list of all its numbers."""
+    """Return the column with each Spark vector, dense or sparse, as a list of all its numbers."""
     if is_vector(array.type):
         return _dense(plain(array))
     if not (objects := _parsed(array)):
@@ -74,6 +77,7 @@ def expand_vectors(array: pa.Array) -> pa.Array:
 
 
 def _dense(vectors: pa.Array) -> pa.Array:
+    """Return a column of Spark vector structs as lists of all their numbers."""
     kinds, sizes = (pc.struct_field(vectors, name).fill_null(-1).to_numpy() for name in ("type", "size"))
     (placed, indices), (counts, values) = (flatten(pc.struct_field(vectors, name)) for name in ("indices", "values"))
     sparse = kinds == _SPARSE
@@ -95,7 +99,7 @@ def _dense(vectors: pa.Array) -> pa.Array:
 
 
 def split_maps(array: pa.Array, in_text: bool = True) -> tuple[pa.Array, pa.Array | None]:
-    """Returns a column's ids, and their weights if any cell is a map. Beside maps, an id in a plain list weighs 1."""
+    """Return a column's ids, and their weights if any cell is a map. Beside maps, an id in a plain list weighs 1."""
     if is_weight_map(array.type):
         kind = (array := plain(array)).type
         lengths, pairs = flatten(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
@@ -111,7 +115,7 @@ def split_maps(array: pa.Array, in_text: bool = True) -> tuple[pa.Array, pa.Arra
 
 
 def _parsed(array: pa.Array) -> dict[int, Any]:
-    """By row, the cells whose whole text is an object."""
+    """Return, by row, the parsed value of each cell whose whole text is an object."""
     kind = unwrapped(array.type.value_type if is_list(array.type) else array.type)
     if kind not in (pa.string(), pa.large_string(), pa.string_view()):
         return {}
@@ -134,7 +138,7 @@ def _parse(text: str) -> Any:
 
 
 def _with_rows(text: pa.Array, replacements: dict[int, list[str]]) -> pa.Array:
-    """Returns a column of text as lists, with these rows replaced."""
+    """Return a column of text as lists, with these rows replaced."""
     lengths, elements = flatten(text)
     lists = nest(lengths, elements.cast(pa.large_string()), text)
     order = np.arange(len(lists))

@@ -46,9 +46,10 @@ def rounded_id_problem(text: str) -> str:
 
 
 def respell_ids(array: pa.Array, integers: bool = False) -> pa.Array:
-    """Returns a column of ids, one or a list in each row, with each in its one spelling and an empty one as null.
+    """Return a column of ids, or of lists of ids, with each id in its canonical spelling.
 
-    If the ids are known to be `integers`, a word such as NA is null too.
+    For example, `42.0` becomes `42`. An empty id becomes null, and so does a word such as NA if the ids are known to be
+    `integers`.
     """
     array = plain(array)
     kind = unwrapped(array.type.value_type) if is_list(array.type) else array.type
@@ -62,7 +63,7 @@ def respell_ids(array: pa.Array, integers: bool = False) -> pa.Array:
 
 
 def _needs_nothing(strings: pa.Array, content: bytes, integers: bool) -> bool:
-    """Most columns hold only digits or plain codes, which no rule below would change."""
+    """Return whether the strings hold only digits or plain codes, as most do, which respelling would not change."""
     letters = content.translate(None, b"0123456789-")
     if letters:
         is_plain = not integers and not letters.translate(None, _PLAIN_LETTERS)
@@ -73,6 +74,7 @@ def _needs_nothing(strings: pa.Array, content: bytes, integers: bool) -> bool:
 
 
 def _respell(values: pa.Array, integers: bool) -> pa.Array:
+    """Respell a flat array of ids."""
     if is_time(values.type):
         values = spelled(values)
     elif pa.types.is_decimal(values.type):
@@ -102,12 +104,16 @@ def _respell(values: pa.Array, integers: bool) -> pa.Array:
 
 
 def _refuse_rounded(text: pa.Array) -> None:
+    """Raise BadValueError for an id such as 1.23E+17, which a spreadsheet has rounded."""
     if (at := pc.index(pc.match_substring_regex(text, ROUNDED_ID), True).as_py()) >= 0:
         raise BadValueError(at, rounded_id_problem(text[at].as_py()))
 
 
 def _without_exponents(text: pa.Array) -> pa.Array:
-    """Java, and so Spark, prints a double from ten million up as 1.2345678E7, with every digit."""
+    """Write out numbers such as 1.2345678E7.
+
+    Java, and so Spark, prints a double from ten million up that way, with every digit.
+    """
     printed = pc.match_substring_regex(text, r"^-?[1-9]\.\d{1,16}E([7-9]|1[0-5])$").fill_null(False)
     digits = [format(Decimal(value), "f") for value in text.filter(printed).to_pylist()]
     return pc.replace_with_mask(text, printed, pa.array(digits, text.type))
@@ -115,6 +121,7 @@ def _without_exponents(text: pa.Array) -> pa.Array:
 
 @kernel
 def _write_all(data: np.ndarray, offsets: np.ndarray, source: int, text: np.ndarray, ends: np.ndarray) -> None:
+    """Write each value's canonical spelling into `text`, and the offsets into `ends`."""
     at = 0
     for i in range(len(offsets) - 1):
         start, stop = offsets[i], offsets[i + 1]
@@ -129,7 +136,10 @@ def _write_all(data: np.ndarray, offsets: np.ndarray, source: int, text: np.ndar
 
 @kernel
 def _is_text(data: np.ndarray, start: int, stop: int, may_be_utf8: bool) -> bool:
-    """Some Parquet writers store strings as bytes. A standard UUID always has a byte beyond ASCII."""
+    """Return whether these bytes are text, and so not a binary UUID.
+
+    Some Parquet writers store strings as bytes. A standard UUID always has a byte beyond ASCII.
+    """
     expected = 0  # Continuation bytes.
     for at in range(start, stop):
         byte = data[at]
@@ -141,6 +151,7 @@ def _is_text(data: np.ndarray, start: int, stop: int, may_be_utf8: bool) -> bool
 
 @kernel
 def _write_uuid(data: np.ndarray, start: int, text: np.ndarray, at: int) -> int:
+    """Write 16 bytes as a UUID's 36 letters at `text[at]`, and return where they end."""
     for k in range(_UUID_BYTES):
         if k in (4, 6, 8, 10):
             text[at] = _MINUS
@@ -152,7 +163,7 @@ def _write_uuid(data: np.ndarray, start: int, text: np.ndarray, at: int) -> int:
 
 @kernel
 def _tidy(text: np.ndarray, start: int, stop: int) -> int:
-    """Respells one value in place, and returns its new end."""
+    """Respell one value in place, and return its new end."""
     size = stop - start
     if size == _UUID_LETTERS and _is_uuid(text, start):
         for at in range(start, stop):
@@ -193,7 +204,10 @@ def _is_time(text: np.ndarray, start: int) -> bool:
 
 @kernel
 def _tidy_time(text: np.ndarray, start: int, stop: int) -> int:
-    """2024-01-31T10:00:00.500Z becomes 2024-01-31 10:00:00.5, and midnight its date."""
+    """Respell a time in place, and return its new end.
+
+    2024-01-31T10:00:00.500Z becomes 2024-01-31 10:00:00.5, and midnight becomes its date alone.
+    """
     seconds_end = start + _TIME_LETTERS
     text[start + _DATE_LETTERS] = _SPACE
     stop -= 1 if text[stop - 1] == _Z else len(_UTC) * _ends_with(text, stop, _UTC)
@@ -206,7 +220,10 @@ def _tidy_time(text: np.ndarray, start: int, stop: int) -> int:
 
 @kernel
 def _tidy_number(text: np.ndarray, start: int, stop: int) -> int:
-    """42.0 becomes 42. Both -0.0 and 0E-10, which is how a long decimal zero prints, become 0."""
+    """Respell a whole number in place, and return its new end.
+
+    42.0 becomes 42. Both -0.0 and 0E-10, which is how a long decimal zero prints, become 0.
+    """
     first = start + (text[start] == _MINUS)
     end = _digits_end(text, first, stop)
     if end == first or end + 1 >= stop:

@@ -24,7 +24,10 @@ _NULLS, _INFINITIES, _DOTS = (
 
 
 def split_lists(array: pa.Array, separator: str | None) -> pa.Array:
-    """Text as lists of text. Other types, and text in which there is nothing to split, come back as they are."""
+    """Split text into lists of text, where a cell is in brackets or has the `separator`.
+
+    Other types, and text in which there is nothing to split, come back as they are.
+    """
     array = plain(array)
     if not is_text(array.type) or pa.types.is_fixed_size_binary(array.type):
         return array
@@ -68,7 +71,10 @@ def _split(
     lengths: np.ndarray,
     spans: np.ndarray,
 ) -> int:
-    """A span is an element's start, stop and kind. Returns how many there are."""
+    """Find each row's elements, filling in `lengths` and `spans`. Return the number of elements.
+
+    A span is an element's start, stop and kind.
+    """
     count = 0
     for row in range(len(lengths)):
         start, stop = offsets[row], offsets[row + 1]
@@ -88,6 +94,7 @@ def _split(
 
 @kernel
 def _parts(data: np.ndarray, start: int, stop: int, separator: np.ndarray, spans: np.ndarray, count: int) -> int:
+    """Add a span for each part of a cell between separators, after the first `count`. Return the new count."""
     at, more = start, start < stop
     while more:
         matched = 0
@@ -109,7 +116,10 @@ def _parts(data: np.ndarray, start: int, stop: int, separator: np.ndarray, spans
 
 @kernel
 def _items(data: np.ndarray, at: int, stop: int, spans: np.ndarray, count: int) -> int:
-    """Returns -1 unless each item is a number, a null or in quotes, so that an id such as `[deleted]` stays one."""
+    """Add a span for each item between a cell's brackets, after the first `count`. Return the new count.
+
+    It returns -1 unless each item is a number, a null or in quotes, so that an id such as `[deleted]` stays one id.
+    """
     while True:
         while at < stop and (data[at] <= _SPACE or data[at] == _COMMA):
             at += 1

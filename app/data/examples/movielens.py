@@ -18,7 +18,10 @@ _MOVIES = {"movieId": pa.int64(), "title": pa.string(), "genres": pa.string()}
 
 
 def convert_movielens(source: Path, out: Path) -> None:
-    """The first 80% of each user's ratings, by time, are for training."""
+    """Write train.parquet and eval.parquet into `out`, from MovieLens's zip file or folder.
+
+    The first 80% of each user's ratings, by time, are for training.
+    """
     ratings = _read(source, "ratings.csv", _RATINGS)
     ratings = ratings.sort_by([(name, "ascending") for name in ("userId", "timestamp", "movieId")])
     movies = _read(source, "movies.csv", _MOVIES)

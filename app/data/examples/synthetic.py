@@ -13,13 +13,14 @@ _USERS, _ITEMS, _CATEGORIES = 20_000, 100_000, 40
 
 
 def demo_config() -> Path:
-    """A wheel carries the config inside the package; a checkout has it in configs/."""
+    """Return the path of the demo's config. A wheel carries it inside the package; a checkout has it in configs/."""
     package = Path(__file__).parents[2]
     packaged = package / "demo.yaml"
     return packaged if packaged.exists() else package.parent / "configs" / "demo.yaml"
 
 
 def write_click_log(folder: Path) -> None:
+    """Write the demo's train.parquet and eval.parquet into the folder. The rows are seeded."""
     rng, samples = np.random.default_rng(0), _TRAIN + _EVAL
 
     def popular(count: int, among: int) -> np.ndarray:

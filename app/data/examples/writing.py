@@ -12,6 +12,7 @@ _ROW_GROUP = 8192
 
 
 def write_split(folder: Path, train: pa.Table, evaluation: pa.Table, what: str) -> None:
+    """Write train.parquet and eval.parquet, each whole or not at all. `what` names the data in the log."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, table in (("train", train), ("eval", evaluation)):

@@ -15,10 +15,12 @@ _BY_COLUMN = ("widths", "moments", "shapes", "integer_ids", "precise")
 
 
 def fit_all_shapes(config: Config, groups: Sequence[RowGroup], lacking: Lacking) -> Fitted:
+    """Run `fit_shapes`, fitting each column that some files lack on the files that have it."""
     return _fit(fit_shapes, config, groups, lacking)
 
 
 def fit_all_transforms(config: Config, groups: Sequence[RowGroup], lacking: Lacking) -> Fitted:
+    """Run `fit_transforms`, fitting each column that some files lack on the files that have it."""
     bucketed = (feature.column for feature in config.features if isinstance(feature.table.buckets, int))
     transformed = {*config.data.transforms, *bucketed}
     return _fit(fit_transforms, config, groups, {name: lacking[name] for name in lacking if name in transformed})
@@ -27,7 +29,7 @@ def fit_all_transforms(config: Config, groups: Sequence[RowGroup], lacking: Lack
 def _fit(
     fit: Callable[[Config, Sequence[RowGroup]], Fitted], config: Config, groups: Sequence[RowGroup], lacking: Lacking
 ) -> Fitted:
-    """The late columns come first, since `fit` keeps what is fitted already."""
+    """Fit the columns that some files lack, and then the rest. That order works since `fit` keeps what is fitted."""
     fitted = config.fitted
     for paths in dict.fromkeys(lacking.values()):
         if having := [group for group in groups if group.path not in paths]:
@@ -41,5 +43,6 @@ def _fit(
 
 
 def _adding(fitted: Fitted, found: Fitted, field: str, names: Collection[str]) -> Fitted:
+    """Return `fitted`, with the entries for `names` copied from one field of `found`."""
     added = {name: value for name, value in getattr(found, field).items() if name in names}
     return replace(fitted, **{field: getattr(fitted, field) | added})

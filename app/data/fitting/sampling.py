@@ -18,7 +18,7 @@ _STRETCHES = 16
 
 
 def sample(groups: Sequence[RowGroup], columns: Sequence[Column], most: int) -> Iterator[Records]:
-    """Evenly spaced stretches of the rows, whatever files and row groups they lie in."""
+    """Yield up to `most` rows, in evenly spaced stretches, whatever files and row groups they lie in."""
     total = sum(group.rows for group in groups)
     starts = np.arange(_STRETCHES) * total // _STRETCHES
     stops = np.minimum(starts + most // _STRETCHES, [*starts[1:], total])
@@ -36,7 +36,7 @@ def sample(groups: Sequence[RowGroup], columns: Sequence[Column], most: int) -> 
 
 
 def despite_bad_rows(records: Records, column: Column, read: Callable[[Records, Column], T]) -> Iterator[T]:
-    """Yields what `read` makes of the rows before the first bad one."""
+    """Yield what `read` makes of the rows before the first bad one."""
     while len(records):
         try:
             yield read(records, column)
@@ -46,7 +46,7 @@ def despite_bad_rows(records: Records, column: Column, read: Callable[[Records, 
 
 
 def numbers_in(decoder: Decoder, records: Records, column: Column, precise: bool = False) -> np.ndarray:
-    """Returns all of a column's numbers, without the nulls."""
+    """Return all of a column's numbers, without the nulls."""
     lengths, elements = flatten(decoder.ids_and_weights(records, column)[0])
     with records.blaming(column), by_row(lengths):
         numbers = to_floats(elements, nullable=True, precise=precise)

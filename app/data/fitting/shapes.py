@@ -30,13 +30,17 @@ _SHAPES = ("single", "list", "map")
 
 
 def fit_shapes(config: Config, groups: Sequence[RowGroup]) -> Fitted:
+    """Return `config.fitted`, with what a sample shows of the columns' shapes, widths, precision and labels."""
     if not groups:
         return config.fitted
     return _fit_numbers(replace(config, fitted=_fit_features(config, groups)), groups)
 
 
 def _fit_features(config: Config, groups: Sequence[RowGroup]) -> Fitted:
-    """Looks only at the start of a few row groups, since ids are most of the data."""
+    """Find out whether each feature holds single ids, lists or maps, and whether its ids are integers.
+
+    It looks only at the start of a few row groups, since ids are most of the data.
+    """
     decoder, fitted = Decoder(config), config.fitted
     columns = [x for x in (*decoder.ids, *filter(None, decoder.weights)) if x.name not in fitted.shapes]
     shapes: dict[str, str] = {}
@@ -63,7 +67,7 @@ def _heads(groups: Sequence[RowGroup], columns: Sequence[Column]) -> Iterator[Re
 
 
 def _are_integers(ids: pa.Array) -> bool | None:
-    """None if they are all words for a gap."""
+    """Return whether the ids are all integers, apart from words for a gap such as NA. None if all are gaps."""
     if not is_text(ids.type):
         return True
     distinct = pc.unique(ids.cast(pa.large_binary())).drop_null()
@@ -72,6 +76,7 @@ def _are_integers(ids: pa.Array) -> bool | None:
 
 
 def _fit_numbers(config: Config, groups: Sequence[RowGroup]) -> Fitted:
+    """Find the dense columns' widths, how each label marks a negative, and which columns need float64."""
     decoder, fitted = Decoder(config), config.fitted
     labels = [column for column in decoder.labels if config.data.threshold_of(column.name) is None]
     scaled = _scaled_or_cut(config, decoder)
@@ -100,19 +105,27 @@ def _fit_numbers(config: Config, groups: Sequence[RowGroup]) -> Fitted:
 
 
 def _scaled_or_cut(config: Config, decoder: Decoder) -> list[Column]:
-    """The columns whose small differences a transform would make large, and whose precision is not settled yet."""
+    """Return the columns that are standardised or bucketed, and whose precision is not settled yet.
+
+    Either transform would make their small differences large.
+    """
     columns = [column for column in decoder.dense if "standardise" in config.data.transforms_of(column.name)]
     columns += [column for column in decoder.ids if column.role == "weights"]
     return [column for column in columns if column.cell_rule > 1 and column.name not in config.fitted.precise]
 
 
 def _need_float64(numbers: np.ndarray) -> bool:
-    """Otherwise they are rounded, so that a float32 and the text that it prints as are the same number."""
+    """Return whether float32 would merge some of these distinct numbers.
+
+    If it would not, the column is rounded to float32, so that a float32 and the text that it prints as are the same
+    number.
+    """
     distinct = np.unique(numbers)
     return len(np.unique(distinct.astype(np.float32))) < len(distinct)
 
 
 def _widths(lengths: dict[str, Counter[int]]) -> dict[str, int]:
+    """Return the commonest length of each dense column's non-empty rows, where that is above 1."""
     widths = {name: max(counts, key=lambda width: counts[width] * bool(width)) for name, counts in lengths.items()}
     for name, width in widths.items():
         if width > MAX_VECTOR:
@@ -126,6 +139,7 @@ def _words(decoder: Decoder, records: Records, column: Column) -> list[str | Non
 
 
 def _negative_labels(config: Config, words: dict[str, Counter[str | None]]) -> dict[str, str]:
+    """Return each word label's commonest word other than its positive one."""
     negatives = {}
     for name, counts in words.items():
         others = (word for word, _ in counts.most_common() if word and word != as_word(config.data.positive_of(name)))

@@ -16,7 +16,10 @@ SAMPLE_ROWS = 2**20
 
 
 def fit_transforms(config: Config, groups: Sequence[RowGroup]) -> Fitted:
-    """Adds to the config's fitted shapes. What it has fitted already stays."""
+    """Return `config.fitted`, with the moments of standardised columns and the boundaries of quantile buckets.
+
+    The config's shapes must be fitted first. What it has fitted already stays.
+    """
     decoder, fitted = Decoder(config), config.fitted
     scaled = {
         column: _Moments()
@@ -58,7 +61,10 @@ def _quantiles(numbers: np.ndarray, buckets: Any) -> list[float]:
 
 
 class _Moments:
-    """Sums about each element's first value, so that a large mean does not swallow a small deviation."""
+    """Accumulates the mean and standard deviation of each element of a column.
+
+    It sums about each element's first value, so that a large mean does not swallow a small deviation.
+    """
 
     def __init__(self) -> None:
         self._origin: Any = np.nan
@@ -72,7 +78,10 @@ class _Moments:
         self._sums += np.stack([present.sum(axis=0), offsets.sum(axis=0), np.square(offsets).sum(axis=0)])
 
     def result(self, precise: bool) -> dict[str, list[float]]:
-        """Rounded to float32, which hides the order of the sums. A `precise` mean is rounded about the first value."""
+        """Return each element's `mean` and `deviation`, rounded to float32, which hides the order of the sums.
+
+        For a `precise` column, only the mean's distance from the first value is rounded.
+        """
         count, offset, square = np.maximum(self._sums[0], 1), self._sums[1], self._sums[2]
         deviation = np.sqrt(np.maximum(square / count - (offset / count) ** 2, 0)).astype(np.float32)
         mean = np.nan_to_num(self._origin + offset / count).astype(np.float32)

@@ -14,7 +14,7 @@ from ..decoding.spelling import ROUNDED_ID, rounded_id_problem
 from ..decoding.text_lists import split_lists
 
 Reject = Callable[[int, str], None]
-"""Takes a row's position among the cells, and what is wrong with it."""
+"""A callback for a bad cell. It takes the row's position among the cells, and what is wrong with it."""
 
 _SPELLINGS = pa.array(["", "true", "True", "TRUE", "false", "False", "FALSE"])
 _MEANINGS = pa.array([None, *"111000"], pa.string())
@@ -23,7 +23,7 @@ _INTEGER, SHORT_INTEGER = r"^-?(0|[1-9]\d*)$", r"^(0|-?[1-9]\d{0,17})$"
 
 
 def to_lists(cells: pa.Array, separator: str | None, reject: Reject) -> pa.Array:
-    """Every cell as a list, since any later row may hold one."""
+    """Return every cell as a list of text, since any later row may hold a list. A rejected cell becomes null."""
     while True:
         try:
             lengths, elements = flatten(split_lists(cells, separator))
@@ -34,16 +34,19 @@ def to_lists(cells: pa.Array, separator: str | None, reject: Reject) -> pa.Array
 
 
 class Cells:
-    """One column of one delimited file. `decimal` is its decimal mark, or None if either may be."""
+    """Tidies one column of one delimited file, a chunk at a time, and notes what it has seen.
+
+    `decimal` is the file's decimal mark, or None if it may be either.
+    """
 
     def __init__(self, column: Column, decimal: str | None, separator: str | None) -> None:
         self.column, self._comma = column, decimal != "."
         self._separator = None if self._comma and separator == "," and column.role == "numbers" else separator
         self._only_integers, self._any_integer, self.has_gaps = True, False, False
         self.marks: dict[str, tuple[int, str]] = {}
-        """For each decimal mark in the latest cells, the position and text of one that has it."""
+        """For each decimal mark in the latest chunk, the position and text of a cell that has it."""
         self.points_are_decimal = False
-        """Whether a cell has a point that cannot part thousands."""
+        """Whether some cell has a point that cannot be a thousands separator."""
 
     @property
     def integers(self) -> bool:
@@ -51,6 +54,7 @@ class Cells:
         return self._only_integers and self._any_integer
 
     def tidy(self, cells: pa.Array, reject: Reject) -> pa.Array:
+        """Return a chunk's cells as lists of tidy text, or as single values if the column's role is `raw`."""
         if self.column.role == "raw":
             cells = pc.utf8_ltrim(cells, "\t")  # With which `predict` keeps a cell text for a spreadsheet.
             cells = pc.if_else(pc.equal(cells, ""), None, cells)
@@ -75,13 +79,17 @@ class Cells:
         return nest(lengths, elements, lists)
 
     def _example(self, cells: pa.Array, mark: str) -> tuple[int, str] | None:
+        """Return the position and text of the first cell that is a number with this mark, if there is one."""
         pattern = rf"^[-+]?[\d.,]*{re.escape(mark)}\d"  # Not in brackets, where a comma parts the items.
         at = pc.index(pc.match_substring_regex(cells, pattern), True).as_py()
         listed = mark == self._separator
         return None if at < 0 or listed else (at, cells[at].as_py())
 
     def _as_ids(self, elements: pa.Array, text: bytes, reject: Reject) -> pa.Array:
-        """Only the decimal comma is the file's own matter, except under cell rule 1, whose decoder respells no id."""
+        """Drop a decimal comma and its zeros from ids, as in `42,0`.
+
+        The decoder does all other respelling, except under cell rule 1, where it is done here.
+        """
         if self._comma and b",0" in text:
             elements = pc.replace_substring_regex(elements, r"^(-?\d+),0+$", r"\1")
         if self.column.cell_rule > 1:
@@ -98,7 +106,10 @@ class Cells:
         return elements
 
     def _watch(self, elements: pa.Array) -> None:
-        """NA is a gap among integers, but among words it is Namibia. So only the whole file tells."""
+        """Note whether the column still holds only integers and words for a gap.
+
+        NA is a gap among integers, but among words it is Namibia. So only the whole file tells.
+        """
         if self._only_integers and len(distinct := pc.unique(elements).drop_null()):
             gaps = pc.is_in(distinct, pa.array(MISSING, distinct.type))
             integers = pc.match_substring_regex(distinct, SHORT_INTEGER if self.column.role == "raw" else _INTEGER)

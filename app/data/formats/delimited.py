@@ -29,19 +29,21 @@ _NO_HEADER = " If it has no header, name its columns in data.columns."
 
 @dataclass(frozen=True)
 class Header:
+    """A delimited file's delimiter and column names."""
+
     delimiter: str
     names: list[str]
     lines: int
-    """That come before the first row."""
+    """How many lines come before the first row."""
 
 
 class Delimited(Source):
-    """The header is the line, among the first, that has most of the `expected` names."""
+    """Reads a delimited text file. Its header is the early line that has most of the `expected` names."""
 
     kind, unit = "text", "line"
 
     def __init__(self, path: str, data: DataConfig, expected: Sequence[str], content: bytes | None = None) -> None:
-        """With `content`, no file is opened, and `path` only names it."""
+        """Find the header. With `content`, no file is opened, and `path` only names the content in messages."""
         super().__init__(path, data)
         self._open = functools.partial(open_lines, path, data.encoding, content)
         self._cells: list[Cells] = []
@@ -72,7 +74,7 @@ class Delimited(Source):
         return self._without_header(splits, expected, len(best.names))
 
     def _without_header(self, splits: list[Header], expected: Sequence[str], cells: int) -> Header:
-        """The names are those of `data.columns`."""
+        """Return a header of no lines, with the names in `data.columns` and a delimiter that gives as many cells."""
         given = self._data.columns
         unlabelled = [name for name in given if name in expected or name not in self._data.labels]  # For scoring.
         fitting = (
@@ -114,7 +116,7 @@ class Delimited(Source):
             raise InputError(self._fault(row, name, f"{problem}. If decimals, set data.decimal to '.'"))
 
     def _whole_rows(self, stream: Lines, header: Header, first: int) -> str:
-        """A chunk that does not end inside quotes."""
+        """Return the next chunk of text, extended so that it does not end inside quotes."""
         text = stream.chunk()
         opening = rf'(?<![^{re.escape(header.delimiter)}\n])"'
         quoted = re.compile(rf'{opening}(?:[^"]++|"")*+(?P<closed>")?')
@@ -132,7 +134,10 @@ class Delimited(Source):
         return text
 
     def _through_next_quote(self, stream: Lines, room: int) -> str | None:
-        """Whole lines. None if the file ends first, or if they have more than `room` characters."""
+        """Return the next lines, through the first that has a quote.
+
+        The result is None if the file ends first, or if the lines have more than `room` characters.
+        """
         lines = []
         while line := stream.line():
             lines.append(line)
@@ -144,7 +149,7 @@ class Delimited(Source):
         return None
 
     def _parse(self, text: str, header: Header, first: int) -> tuple[pa.Table, np.ndarray]:
-        """Returns the cells, and the line on which each row begins. A row of empty cells is no row."""
+        """Return the cells, and the line on which each row begins. A row of empty cells is no row."""
         invalid: list[Any] = []
 
         def skip(row: Any) -> str:
@@ -188,7 +193,7 @@ class Delimited(Source):
 
 
 def _lines_of_rows(table: pa.Table, invalid: Sequence[Any], text: str) -> tuple[np.ndarray, np.ndarray]:
-    """Returns whether each of a chunk's rows is in the table, and how many lines come before it."""
+    """Return whether each of a chunk's rows is in the table, and how many lines come before it."""
     parsed = np.ones(len(table) + len(invalid), bool)
     heights = np.ones(len(parsed), np.int64)
     for row in invalid:

@@ -24,7 +24,7 @@ _TYPED = (
 
 
 def open_source(path: str, data: DataConfig, expected: Sequence[str]) -> Source:
-    """`expected` are names that help to find a header."""
+    """Return the reader for a file's format. `expected` are column names that help to find a text file's header."""
     with reading(path), open_file(path) as file:
         magic = file.read(64)
     by_content = [kind for pattern, _, kind in _TYPED if re.match(pattern, magic)]
@@ -41,7 +41,7 @@ def open_source(path: str, data: DataConfig, expected: Sequence[str]) -> Source:
 
 
 def _first_text(path: str, encoding: str | None) -> str:
-    """Returns the text from the first letter on. Refuses a file that is not text."""
+    """Return the text from the first letter on. Refuses a file that is not text."""
     with open_bytes(path) as stream:
         start = stream.read(_HEAD_BYTES)
     try:

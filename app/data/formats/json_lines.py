@@ -24,6 +24,8 @@ _NEW_ROWS = 1024
 
 
 class JsonLines(Source):
+    """Reads a JSON Lines file. A nested value is a column with a dotted name."""
+
     kind, unit = "JSON Lines", "line"
 
     def __init__(self, path: str, data: DataConfig) -> None:
@@ -32,7 +34,7 @@ class JsonLines(Source):
         self._integers: dict[str, bool] = {}
 
     def names(self, chunks: int = 1) -> list[str]:
-        """Returns those in the first so many chunks of the file."""
+        """Return the names of the columns that occur in the file's first `chunks` chunks."""
         parts = (part for _, part in JsonLines(self.path, self._data)._objects())
         objects = list(itertools.chain.from_iterable(itertools.islice(parts, _PARTS)))
         known = set(itertools.chain.from_iterable(objects))
@@ -65,7 +67,7 @@ class JsonLines(Source):
             yield Records(self.path, lines, arrays, self.unit).filter(good)
 
     def _objects(self) -> Iterator[tuple[np.ndarray, list[Object]]]:
-        """Yields some objects at a time, with the number of each one's line."""
+        """Yield some objects at a time, with the number of each one's line."""
         first = 1
         with reading(self.path, self.kind), streams.open_lines(self.path, self._data.encoding) as stream:
             while text := stream.chunk(streams.CHUNK_CHARACTERS // _PARTS):
@@ -89,6 +91,7 @@ class JsonLines(Source):
         return value
 
     def _raw(self, column: Column, values: list[Any]) -> pa.Array:
+        """Return the values as text, and note whether they are all integers."""
         texts = [value if value is None or type(value) is str else json.dumps(value) for value in values]
         integers = all(re.fullmatch(SHORT_INTEGER, text) for text in texts if text is not None)
         self._integers[column.field] = self._integers.get(column.field, True) and integers

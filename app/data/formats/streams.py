@@ -21,6 +21,7 @@ _CODECS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd", b"\x
 
 @contextmanager
 def open_bytes(path: str) -> Iterator[io.BufferedReader]:
+    """Open a file as a stream of bytes, decompressed if its first bytes show a compression."""
     with open_file(path) as file:
         magic, stream = file.read_at(6, 0), file
         file.seek(0)
@@ -32,7 +33,7 @@ def open_bytes(path: str) -> Iterator[io.BufferedReader]:
 
 
 class Lines:
-    """A text file, read in whole lines. Both methods return "" at its end."""
+    """A text file, read in whole lines. At its end, `line` and `chunk` return an empty string."""
 
     def __init__(self, path: str, stream: io.BufferedReader, encoding: str | None) -> None:
         self._path, self._reader = path, TextReader(stream, stream.peek(4)[:4], encoding)
@@ -41,7 +42,7 @@ class Lines:
         return self.chunk(0)
 
     def chunk(self, size: int | None = None) -> str:
-        """Returns `size` characters, by default `CHUNK_CHARACTERS`, and the rest of their last line."""
+        """Return `size` characters, by default `CHUNK_CHARACTERS`, and the rest of their last line."""
         try:
             text = self._reader.read(CHUNK_CHARACTERS if size is None else size, MAX_ROW_CHARACTERS)
             is_cut = not text.endswith("\n") and self._reader.read(0, 1)
@@ -57,7 +58,10 @@ class Lines:
         return text
 
     def warn_of_a_guess(self) -> None:
-        """Text in any one-byte encoding passes for Windows-1252, so only its reader can tell."""
+        """Log a warning if any text was taken for Windows-1252.
+
+        Text in any one-byte encoding passes for that, so only a person can tell whether it is right.
+        """
         if letters := self._reader.first_windows_1252:
             logging.getLogger(__name__).warning(
                 "%s is not all UTF-8, and was read as Windows-1252, as in %r. If that looks wrong, set data.encoding.",
@@ -68,7 +72,7 @@ class Lines:
 
 @contextmanager
 def open_lines(path: str, encoding: str | None, content: bytes | None = None) -> Iterator[Lines]:
-    """Opens the file, or `content`, which `path` then only names."""
+    """Open a text file. With `content`, read that instead, and use `path` only in messages."""
     source: Any = open_bytes(path) if content is None else io.BufferedReader(io.BytesIO(content))
     with source as stream:
         yield Lines(path, stream, encoding)

@@ -23,12 +23,14 @@ _LOCAL_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 2**16, 2**22  # For each column. A r
 
 
 def open_parquet(file: pa.NativeFile, path: str, footer: pq.FileMetaData | None = None) -> pq.ParquetFile:
-    """Reads a page at a time, so that a huge row group costs no more memory than a small one."""
+    """Open Parquet to read a page at a time, so that a huge row group costs no more memory than a small one."""
     size = _REMOTE_BUFFER_BYTES if is_uri(path) else _LOCAL_BUFFER_BYTES
     return pq.ParquetFile(file, metadata=footer, buffer_size=size, pre_buffer=False, page_checksum_verification=True)
 
 
 class TypedSource(Source):
+    """Reads a file that has an Arrow schema. A struct's field is a column with a dotted name."""
+
     @abstractmethod
     def schema(self) -> pa.Schema: ...
 
@@ -56,7 +58,7 @@ class TypedSource(Source):
 
 
 def _storable(array: pa.Array) -> pa.Array:
-    """In a type that Parquet takes, nulls and all."""
+    """Return the array in a type that Parquet can store, nulls and all."""
     array = plain(array)
     return map_elements(array, plain) if is_list(array.type) else array
 
@@ -116,6 +118,6 @@ class ArrowStream(TypedSource):
 
 
 def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Arrow takes an IPC file's offsets on trust."""
+    """Validate a batch and return it. Arrow itself takes an IPC file's offsets on trust."""
     batch.validate(full=True)
     return batch

@@ -22,17 +22,19 @@ _NO_ROWS = np.empty(0, np.int64)
 
 
 class Snapshot(NamedTuple):
+    """One version of a Delta table, with its files."""
+
     table: Table
     files: dict[ListedFile, list[list[str]]]
-    """Each with the routes from the root by which a path may name it: through its folders, or its partitions."""
+    """Each file, with the routes from the root by which a path may name it: by its folders, or its partitions."""
 
 
 class _LogError(Exception):
-    """The library's reason, on one line."""
+    """The `deltalake` package could not read a log. The text is its reason, on one line."""
 
 
 def read_snapshot(root: str) -> Snapshot:
-    """Reads the latest version."""
+    """Read the latest version of the Delta table at `root`."""
     try:
         return _snapshot(root, _load(root, None))
     except _LogError as error:
@@ -43,7 +45,10 @@ def read_snapshot(root: str) -> Snapshot:
 
 
 def read_snapshot_as_begun(root: str, versions: Sequence[TableVersion]) -> Snapshot | None:
-    """Reads whichever of these versions is of this table, wherever it was then. None if none is."""
+    """Read the table at `root` in whichever of `versions` belongs to it, or return None if none does.
+
+    The table is recognised by its id, so it may have moved since.
+    """
     for version in sorted(versions, key=lambda x: (not x.is_at(root), last_part(x.root) != last_part(root))):
         try:
             if (log := _load(root, version.number)).metadata().id == version.id:
@@ -74,7 +79,7 @@ def _load(root: str, number: int | None) -> "DeltaTable":
 
 
 def _for_library(root: str) -> tuple[str, dict[str, str]]:
-    """The location and its options as `deltalake` takes them. A URI spells them as `pyarrow.fs` does."""
+    """Return the location and its options as `deltalake` takes them. Our URIs spell them as `pyarrow.fs` does."""
     if not is_uri(root):
         return root, {}
     uri = urlsplit(root)
@@ -113,7 +118,7 @@ def _snapshot(root: str, log: "DeltaTable") -> Snapshot:
 
 
 def _deleted_rows(log: "DeltaTable") -> dict[str, np.ndarray]:
-    """By the `_place` of each file that has a deletion vector."""
+    """Return the numbers of the deleted rows of each file that has a deletion vector, by the file's `_place`."""
     deleted = {}
     for batch in pa.RecordBatchReader.from_stream(log.deletion_vectors()):
         for uri, kept in zip(batch["filepath"].to_pylist(), batch["selection_vector"], strict=True):
@@ -122,11 +127,12 @@ def _deleted_rows(log: "DeltaTable") -> dict[str, np.ndarray]:
 
 
 def _place(uri: str) -> str:
+    """Return a URI's path, unescaped."""
     return unquote(urlsplit(uri).path)
 
 
 def _elsewhere(root: str, entry: str) -> str:
-    """The location of a file that the log names by a whole URI, as a shallow clone's does."""
+    """Return the location of a file that the log names by a whole URI, as a shallow clone's log does."""
     uri, table = urlsplit(entry), urlsplit(root)
     if uri.scheme == "file":
         return _place(entry)

@@ -19,9 +19,9 @@ class TableVersion(NamedTuple):
     """Names one version of one table. Checkpoints store it."""
 
     root: str
-    """Without credentials."""
+    """The table's location, without credentials."""
     id: str
-    """Stays the same when the table moves."""
+    """The table's id, which stays the same when the table moves."""
     number: int
 
     def __str__(self) -> str:
@@ -32,10 +32,11 @@ class TableVersion(NamedTuple):
 
     @property
     def has_moved(self) -> bool:
-        """Known only of a local table, since `root` lacks what it takes to reach a remote one."""
+        """Whether a local table is gone from `root`. False for a remote table, which `root` alone may not reach."""
         return not (is_uri(self.root) or os.path.exists(self.root))
 
     def lost(self, cause: str) -> InputError:
+        """Return the error for this version when it can no longer be read."""
         return InputError(
             f"Cannot read {self}, which was probably vacuumed: {cause}. A run keeps to the version that it began on. "
             "Restore the files, or set another run.dir, with run.warm_start if it is to keep this model."
@@ -52,13 +53,15 @@ def versions_for(key: str, versions: Versions) -> list[TableVersion]:
 
 @dataclass(frozen=True)
 class Table:
+    """One version of a Delta table, with its schema."""
+
     version: TableVersion
     schema: pa.Schema
     mapping: str
     """How a file's columns are matched to the schema's: "none", or under column mapping by "name" or "id"."""
 
     def renamed(self, stored: pa.Schema) -> pa.Schema:
-        """A file's schema, with the names that its columns and their fields have in this version."""
+        """Return a file's schema, with the names that its columns and their fields have in this version."""
         return pa.schema(self._renamed(pa.struct(stored), pa.struct(self.schema))) if self.mapping != "none" else stored
 
     def _renamed(self, stored: pa.DataType, declared: pa.DataType) -> pa.DataType:
@@ -81,7 +84,7 @@ class Table:
 
 @dataclass(frozen=True)
 class TablePart:
-    """One of a table's Parquet files."""
+    """What a Delta table's log says about one of its Parquet files."""
 
     table: Table
     partition: dict[str, pa.Scalar]

@@ -17,7 +17,7 @@ from .walk import OpenTable, Walk
 
 
 def list_files(key: str, locations: Sequence[str], versions: Sequence[TableVersion] = ()) -> list[str]:
-    """Lists each file once, in name order. `key` is the setting that errors name.
+    """List each file once, in name order. `key` is the setting that errors name.
 
     Empty files and hidden names are skipped unless given. A Delta table has the files of its latest version, or of
     the one in `versions`, and each is a `ListedFile`. Other table formats are refused.
@@ -26,17 +26,17 @@ def list_files(key: str, locations: Sequence[str], versions: Sequence[TableVersi
 
 
 def list_each(key: str, locations: Sequence[str], versions: Sequence[TableVersion] = ()) -> dict[str, list[str]]:
-    """The files of each location, as `list_files` finds them, but perhaps under several names."""
+    """Return the files of each location, as `list_files` finds them, though a file may occur under several names."""
     return _walk(key, locations, functools.partial(_open_table, key, versions))
 
 
 def list_as_begun(
     key: str, locations: Sequence[str], versions: Sequence[TableVersion], hidden: bool = False
 ) -> list[str]:
-    """Lists the files among which a run's own must be. Its tables, which may have moved, have these `versions`.
+    """List the files as a run that resumes must see them: its Delta tables in the `versions` that it began on.
 
-    Any other table's folder is taken as plain files, which is how the run read it if it did. With `hidden`,
-    wildcards and folders take hidden names too.
+    Those tables may have moved. Any other table's folder is taken as plain files, which is how the run read it if it
+    did. With `hidden`, wildcards and folders take hidden names too.
     """
 
     def open_table(folder: TableFolder) -> Snapshot | None:
@@ -67,7 +67,7 @@ def _walk(key: str, locations: Sequence[str], open_table: OpenTable, hidden: boo
 
 
 def once_each(found: dict[str, list[str]]) -> list[str]:
-    """Keeps one name of each file, whatever the order of the locations, and sorts them."""
+    """Keep one name of each file, whatever the order of the locations, and sort them."""
     names: dict[Hashable, str] = {}
     for location in sorted(found, key=lambda location: (os.path.islink(location), location)):
         for path in found[location]:
@@ -76,7 +76,7 @@ def once_each(found: dict[str, list[str]]) -> list[str]:
 
 
 def identity(path: str) -> Hashable:
-    """A value that all the names of one file share."""
+    """Return a key that all the names of one file share."""
     if is_uri(path):
         return urlsplit(path).hostname, locate(path)[1]
     with suppress(OSError):

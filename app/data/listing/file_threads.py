@@ -11,7 +11,10 @@ _MOST_THREADS = 8
 
 
 def map_files(work: Callable[[File], Result], files: Sequence[File]) -> list[Result]:
-    """The results in order. A failure or Ctrl-C is raised without waiting for the files that are under way."""
+    """Apply `work` to each file on a pool of threads, and return the results in order.
+
+    A failure or Ctrl-C is raised without waiting for the files that are under way.
+    """
     if len(files) < 2:
         return list(map(work, files))
     pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS), "files")

@@ -15,9 +15,10 @@ _CHUNK_BYTES = 8 * 2**20
 
 
 def fingerprint(path: str) -> str:
-    """Follows a file's content, not its name or date. Of a large file it covers the size and both ends.
+    """Return a file's size and a hash of its content, which do not depend on its name or date.
 
-    The end holds Parquet's footer, with the size and statistics of each column chunk.
+    Of a large file, only both ends are hashed. The end holds Parquet's footer, with the size and statistics of each
+    column chunk.
     """
     with reading(path), open_file(path) as file:
         size = file.size()
@@ -27,7 +28,7 @@ def fingerprint(path: str) -> str:
 
 
 def digest(path: str) -> str:
-    """Hashes all of a file."""
+    """Return a hash of all of a file's content."""
     hashed = hashlib.sha256()
     with reading(path), open_file(path) as file:
         while chunk := file.read(_CHUNK_BYTES):
@@ -36,7 +37,7 @@ def digest(path: str) -> str:
 
 
 def stamp(path: str) -> str:
-    """A file's size and dates, which any write changes and which take no read. Empty if the file is gone."""
+    """Return a file's size and dates, or "" if it is gone. Any write changes them, and getting them takes no read."""
     with reading(path):
         if is_uri(path):
             filesystem, inner = locate(path)
@@ -50,26 +51,33 @@ def stamp(path: str) -> str:
 
 @dataclass(frozen=True)
 class Seal:
-    """What a file was at one moment. A new stamp may be due to a touch or a copy, so the hashes then decide."""
+    """A record of a file at one moment, by which to tell whether it has changed.
+
+    A new stamp may be due to a touch or a copy, so the hashes then decide.
+    """
 
     stamp: str
     fingerprint: str = ""
-    """Without one, any new stamp counts as a change."""
+    """The file's `fingerprint`. If this is empty, any new stamp counts as a change."""
     digest: str = ""
 
     @staticmethod
     def quick(path: str) -> "Seal":
-        """Seals a file that no checkpoint records. Fingerprints of small remote files would download them twice."""
+        """Seal a file that no checkpoint records.
+
+        A remote file gets no fingerprint, since that would download a small file twice.
+        """
         return Seal(stamp(path), "" if is_uri(path) else fingerprint(path))
 
     def holds(self, path: str) -> bool:
+        """Return whether the file still exists and is unchanged."""
         now = stamp(path)
         return bool(now) and (now == self.stamp or _same_content(self, path, now))
 
 
 @functools.lru_cache(maxsize=2**16)
 def _same_content(seal: Seal, path: str, stamp_now: str) -> bool:
-    """Reads the file once for each stamp that it has."""
+    """Return whether the file has the sealed content. It is read only once for each stamp that it has."""
     if not seal.fingerprint or fingerprint(path) != seal.fingerprint:
         return False
     return not seal.digest or digest(path) == seal.digest

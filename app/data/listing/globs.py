@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a file or folder is a writer's bookkeeping. As in Spark, `_day=1` is a partition and so is not."""
+    """Return whether a file or folder is a writer's bookkeeping. As in Spark, the partition `_day=1` is not."""
     return (
         name.startswith((".", "embank-scratch-")) or (name.startswith("_") and "=" not in name) or name.endswith(".crc")
     )
@@ -15,16 +15,19 @@ def is_hidden(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Glob:
-    """What is left to match of a glob, which also names everything inside the folders that it matches."""
+    """What is left to match of a glob, part of the way down a path.
+
+    A glob that matches a folder also matches everything inside it.
+    """
 
     rests: frozenset[tuple[str, ...]]
-    """There are several, since `**` may take any number of folders. With none, nothing further down can match."""
+    """The alternatives that are left, since `**` may take any number of folders. With none, nothing can match."""
     hidden: bool
     """Whether wildcards match hidden names."""
 
     @staticmethod
     def of(patterns: Sequence[str], hidden: bool) -> "Glob":
-        """Takes the glob's parts between slashes."""
+        """Make a glob from its parts between slashes."""
         inside = ["*"] if patterns and patterns[-1] == "**" else []  # `a*/**` does not name the file `ab`.
         return Glob(_with_skips([(*patterns, *inside, "**")]), hidden)
 
@@ -33,7 +36,7 @@ class Glob:
         return () in self.rests
 
     def after(self, name: str) -> "Glob":
-        """What is left to match below the file or folder of this name."""
+        """Return what is left to match below the file or folder of this name."""
         fitting = (rest for rest in self.rests if rest and self._fits(name, rest[0]))
         return replace(self, rests=_with_skips(rest if rest[0] == "**" else rest[1:] for rest in fitting))
 
@@ -46,7 +49,7 @@ class Glob:
 
 
 def _with_skips(rests: Iterable[tuple[str, ...]]) -> frozenset[tuple[str, ...]]:
-    """Adds what is left if a leading `**` takes no folder."""
+    """Return the alternatives, and what is left of each if a leading `**` takes no folder."""
     found = set()
     for rest in rests:
         found.add(rest)

@@ -13,12 +13,15 @@ from .fingerprints import Seal, stamp
 
 
 class ListedFile(str):
-    """A path like any other. Text that is made from it is a plain `str` again, so pass it on as it is."""
+    """A path that also carries its Delta table's part and its seal.
+
+    It is a `str`, but any text made from it is a plain `str` again, so pass it on as it is.
+    """
 
     part: TablePart | None
-    """If the file belongs to a Delta table."""
+    """What the log says about the file, if it belongs to a Delta table."""
     seal: Seal | None
-    """If a run has recorded the file's content."""
+    """The file's content as a run has recorded it, if a run has."""
 
     def __new__(cls, path: str, part: TablePart | None = None, seal: Seal | None = None) -> "ListedFile":
         listed = super().__new__(cls, path)
@@ -39,17 +42,20 @@ def version_of(path: str) -> TableVersion | None:
 
 
 def versions_of(paths: Iterable[str]) -> list[TableVersion]:
-    """Those of the Delta tables that the files belong to."""
+    """Return the versions of the Delta tables that the files belong to, sorted."""
     return sorted({version for path in paths if (version := version_of(path))})
 
 
 def folder_value(path: str, column: Column) -> pa.Scalar | None:
-    """The column's value, if a `key=value` folder gives it. Inside a Delta table, only the log does."""
+    """Return the column's value if a `key=value` folder in the path gives it, or else None.
+
+    Folders inside a Delta table do not count, since its log gives their values.
+    """
     return partition(_outside_table(path), column)
 
 
 def folder_keys(path: str) -> list[str]:
-    """The columns that `folder_value` has a value for."""
+    """Return the names of the columns that `folder_value` has a value for."""
     return list(partitions(_outside_table(path)))
 
 
@@ -59,7 +65,7 @@ def _outside_table(path: str) -> str:
 
 @contextmanager
 def explaining_vacuum(path: str) -> Iterator[None]:
-    """Names the table and its version if a failure is due to one of its files being gone."""
+    """Make an InputError in the block name the Delta table and its version, if this file of the table is gone."""
     try:
         yield
     except InputError:

@@ -1,4 +1,4 @@
-"""Keeps out of a run's data what lies inside its folders and is something else."""
+"""Keeps other files out of a run's data though they lie inside its folders, such as its checkpoints or eval files."""
 
 import functools
 import logging
@@ -18,12 +18,12 @@ log = logging.getLogger(__name__)
 
 
 def pretrained_locations(config: Config) -> dict[str, str]:
-    """By the setting that names each."""
+    """Return each table's `init_from`, by its dotted key."""
     return {f"tables.{name}.init_from": table.init_from for name, table in config.tables.items() if table.init_from}
 
 
 def list_training_files(data: DataConfig, run_dir: str, pretrained: Mapping[str, str]) -> list[str]:
-    """Lists `data.train`, less the run's own folder, its `pretrained_locations` and `data.eval`."""
+    """List `data.train`, less the run's own folder, its `pretrained_locations` and `data.eval`."""
     found = list_each("data.train", data.train)
     paths = once_each(found)
     others = {"run.dir": inside(run_dir)}
@@ -38,18 +38,18 @@ def list_training_files(data: DataConfig, run_dir: str, pretrained: Mapping[str,
 
 
 def list_eval_files(data: DataConfig, run_dir: str, versions: Sequence[TableVersion]) -> list[str]:
-    """Lists `data.eval`, less the run's own folder."""
+    """List `data.eval`, less the run's own folder."""
     return once_each(_without(list_each("data.eval", data.eval, versions), inside(run_dir)))
 
 
 def among(paths: Sequence[str]) -> Callable[[str], bool]:
-    """A test of whether a file is one of these, under any name."""
+    """Return a test of whether a file is one of these, under any name."""
     known = set(map(identity, paths))
     return lambda path: bool(known) and identity(path) in known
 
 
 def inside(folder: str) -> Callable[[str], bool]:
-    """A test of whether a file lies in the folder."""
+    """Return a test of whether a file lies in the folder, at any depth."""
 
     real = functools.cache(os.path.realpath)
 
@@ -62,5 +62,8 @@ def inside(folder: str) -> Callable[[str], bool]:
 
 
 def _without(found: dict[str, list[str]], unwanted: Callable[[str], bool]) -> dict[str, list[str]]:
-    """A location that would be left with no files keeps them all, since they are just what was asked for."""
+    """Remove the unwanted files from each location's list.
+
+    A location that would be left with no files keeps them all, since they are just what was asked for.
+    """
     return {location: [path for path in paths if not unwanted(path)] or paths for location, paths in found.items()}

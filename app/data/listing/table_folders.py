@@ -27,7 +27,7 @@ class TableFolder(NamedTuple):
 
 
 def table_at(folder: str) -> TableFolder | None:
-    """The table whose root is this folder."""
+    """Return the table whose root is this folder, or None."""
     filesystem, path = locate(folder)
     for name, (kind, pattern) in MARKS.items():
         if filesystem.get_file_info(mark := f"{path}/{name}").type != fs.FileType.Directory:
@@ -39,14 +39,14 @@ def table_at(folder: str) -> TableFolder | None:
 
 
 def child_of(folder: str, name: str) -> str:
-    """The location of a file or folder below this one. In a URI, its name is escaped."""
+    """Return the location of a file or folder below `folder`. In a URI, the name is escaped."""
     return join(folder, quote(name) if is_uri(folder) else name)
 
 
 def folders_above(location: str) -> Iterator[tuple[str, list[str]]]:
-    """Each folder that holds the location, nearest first, with the names that lead down from it.
+    """Yield each folder that holds the location, nearest first, with the names that lead down from it.
 
-    Those of a local path are followed by those of the path that its links lead to.
+    For a local path, the folders above its target follow, if links lead elsewhere.
     """
     if is_uri(location):
         base, mark, options = location.partition("?")

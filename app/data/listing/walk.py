@@ -19,7 +19,7 @@ from .globs import Glob, is_hidden
 from .table_folders import DELTA, MARKS, TableFolder, child_of, folders_above, table_at
 
 OpenTable = Callable[[TableFolder], Snapshot | None]
-"""Reads a table's log, refuses the table, or gives None to take its folder as plain files."""
+"""A callback that reads a table's log, refuses the table, or returns None to take its folder as plain files."""
 
 
 class Walk:
@@ -31,10 +31,10 @@ class Walk:
         self._snapshots: dict[TableFolder, Snapshot | None] = {}
         self._links: deque[tuple[str, Glob]] = deque()
         self.last_snapshot: Snapshot | None = None
-        """The last one that the latest location reached into."""
+        """The last Delta table that the latest location reached into."""
 
     def files(self, location: str) -> list[str]:
-        """Links are followed last, so that a file is first found under its own name."""
+        """Return a location's files. Links are followed last, so that a file is first found under its own name."""
         self.last_snapshot = None
         start, patterns = _split_glob(location)
         found, followed = self._from(start, Glob.of(patterns, self._hidden)), set()
@@ -48,7 +48,7 @@ class Walk:
         return found
 
     def _from(self, start: str, glob: Glob) -> list[str]:
-        """Begins at a file or folder that may lie deep inside a table."""
+        """Return the files at or below `start` that match the glob. `start` may lie deep inside a table."""
         is_file = _type_of(start) == fs.FileType.File
 
         def plain() -> list[str]:
@@ -90,7 +90,7 @@ class Walk:
         return self._in_table(table, [], glob, lambda: list(plain())) if table else list(plain())
 
     def _in_table(self, table: TableFolder, names: list[str], glob: Glob, plain: Callable[[], list[str]]) -> list[str]:
-        """The table's files that lie below `names` and match the glob."""
+        """Return the table's files that lie below `names` and match the glob. `plain` lists them without the log."""
         if table.format != DELTA and not plain():
             return []
         if table not in self._snapshots:
@@ -147,7 +147,10 @@ def _type_of(location: str) -> fs.FileType:
 
 
 def _split_glob(location: str) -> tuple[str, list[str]]:
-    """The location up to its first wildcard, and the parts from there on. One that exists has no wildcards."""
+    """Return the location up to its first wildcard, and its parts from there on.
+
+    A location that exists is taken literally, whatever characters it has.
+    """
     base, mark, options = location.partition("?") if is_uri(location) else (location, "", "")
     parts = base.split("/")
     first = next((i for i in range(3 if is_uri(location) else 0, len(parts)) if has_magic(parts[i])), None)

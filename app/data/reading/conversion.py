@@ -41,6 +41,8 @@ _PARQUET_OPTIONS = {
 
 @dataclass(frozen=True)
 class Part:
+    """One Parquet file of a converted copy."""
+
     name: str
     rows: int
     bytes: int
@@ -48,7 +50,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Copy:
-    """A folder with one Parquet file for each row group, and an index that is written last."""
+    """A data file's converted copy: a folder with one Parquet file for each row group, and an index written last."""
 
     folder: str
     parts: list[Part]
@@ -61,6 +63,7 @@ class Copy:
 
 
 def convert(source: Source, columns: Sequence[Column], data: DataConfig, root: str) -> Copy:
+    """Return the copy of these columns of a file under `root`, and write it first unless a finished copy is there."""
     folder = join(root, _key(source.path, columns, data))
     if copy := _finished(folder):
         return copy
@@ -80,7 +83,10 @@ def convert(source: Source, columns: Sequence[Column], data: DataConfig, root: s
 
 
 def _remove_parts(folder: str, parts: Sequence[Part]) -> None:
-    """Another process may be converting the same file into the same folder, so only an empty one is removed."""
+    """Delete the parts of a conversion that failed.
+
+    Another process may be converting the same file into the same folder, so the folder is removed only if it is empty.
+    """
     filesystem, path = locate(folder)
     with suppress(OSError):  # The next run removes what is left.
         for part in parts:
@@ -91,7 +97,7 @@ def _remove_parts(folder: str, parts: Sequence[Part]) -> None:
 
 
 def remove_copies(root: str, but: Sequence[Copy]) -> None:
-    """Deletes those of files or columns that the run no longer reads, and what a killed conversion left."""
+    """Delete every copy under `root` except `but`, and whatever a killed conversion left."""
     filesystem, path = locate(root)
     kept = {last_part(copy.folder): copy for copy in but}
     with suppress(OSError):
@@ -106,6 +112,7 @@ def remove_copies(root: str, but: Sequence[Copy]) -> None:
 
 
 def _key(path: str, columns: Sequence[Column], data: DataConfig) -> str:
+    """Return the name of a copy's folder: a hash of everything that decides its content."""
     filesystem, inner = locate(path)
     with reading(path):
         changed = filesystem.get_file_info(inner).mtime_ns
@@ -116,6 +123,7 @@ def _key(path: str, columns: Sequence[Column], data: DataConfig) -> str:
 
 
 def _finished(folder: str) -> Copy | None:
+    """Return the copy in this folder, or None unless its index and all of its parts are whole."""
     filesystem, path = locate(folder)
     with suppress(OSError, ValueError, KeyError, TypeError), filesystem.open_input_stream(f"{path}/{_INDEX}") as stream:
         index = json.loads(stream.read())
@@ -128,7 +136,7 @@ def _finished(folder: str) -> Copy | None:
 
 
 def _cut(chunks: Iterator[Records], size: int) -> Iterator[tuple[int, Records]]:
-    """Pieces, each with the number of its row group."""
+    """Cut records at the edges of row groups of `size` rows. Yield each piece with the number of its row group."""
     done = 0
     for records in chunks:
         while len(records):

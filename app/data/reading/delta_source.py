@@ -19,11 +19,13 @@ _ROWS = 8192
 
 
 def open_listed(path: str, data: DataConfig, expected: Sequence[str]) -> Source:
-    """Like `open_source`, for a path from `list_files`, which may belong to a Delta table."""
+    """Return a file's reader, like `open_source`, for a path from `list_files`, which may belong to a Delta table."""
     return DeltaSource(path, data, part) if (part := part_of(path)) else open_source(path, data, expected)
 
 
 class DeltaSource(Parquet):
+    """Reads one Parquet file of a Delta table."""
+
     def __init__(self, path: str, data: DataConfig, part: TablePart) -> None:
         super().__init__(path, data)
         self._part = part
@@ -32,7 +34,7 @@ class DeltaSource(Parquet):
         return self._part.table.schema
 
     def read(self, columns: Sequence[Column]) -> Iterator[Records]:
-        """A column that the table gained after this file was written is left out."""
+        """Yield the rows that are not deleted. A column that the table gained after this file is left out."""
         find_routes(self._part.table.version.root, self.schema(), columns)
         with explaining_vacuum(self.path):
             layout, at = Layout(self.path, columns), 0

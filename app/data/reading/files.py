@@ -29,11 +29,13 @@ __all__ = ["PIECE_ROWS", "Files", "GroupReader", "open_files"]
 
 
 class Files(NamedTuple):
+    """The result of `open_files`."""
+
     groups: list[RowGroup]
     copies: dict[str, Copy]
-    """By path."""
+    """The converted copy of each file that is not Parquet, by the file's path."""
     lacking: dict[str, frozenset[str]]
-    """By the name of a column that is null in some files: their paths."""
+    """For each column that some files lack, by its name: the paths of those files."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,10 @@ class _File:
 
 
 def open_files(key: str, paths: Sequence[str], columns: Sequence[Column], data: DataConfig, copies: str) -> Files:
-    """The row groups that hold rows, in the files' order. Files that are not Parquet are converted into `copies`."""
+    """Check that the files have these columns, and return their non-empty row groups, in the files' order.
+
+    Files that are not Parquet are converted into the folder `copies`. `key` is the setting that errors name.
+    """
     for version in versions_of(paths):
         logging.getLogger(__name__).info("%s: reading %s.", key, version)
     files = map_files(lambda path: _inspect(path, columns, data), paths)
@@ -68,7 +73,7 @@ def _has_header(file: _File) -> bool:
 
 
 def _inspect(path: str, columns: Sequence[Column], data: DataConfig) -> _File:
-    """Reads the file's header or footer, which for Parquet gives its row groups too."""
+    """Read the file's header or footer, which for Parquet gives its row groups too."""
     source, groups = open_listed(path, data, [column.name for column in columns]), []
     if isinstance(source, Parquet):
         with explaining_vacuum(path):
@@ -95,6 +100,7 @@ def _converted(file: _File, columns: Sequence[Column], data: DataConfig, copies:
 
 
 def _groups(path: str, sizes: Sequence[int], copy: Copy | None = None, seal: Seal | None = None) -> list[RowGroup]:
+    """Return a file's row groups, given their sizes, less the rows that a Delta table has deleted."""
     firsts = list(itertools.accumulate(sizes, initial=0))
     groups = [RowGroup(path, i, firsts[i], rows, copy=copy, seal=seal) for i, rows in enumerate(sizes)]
     if not (part := part_of(path)):

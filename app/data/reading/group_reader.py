@@ -32,7 +32,7 @@ class GroupReader:
         self._layout = functools.lru_cache(maxsize=32)(lambda path, converted: Layout(path, columns, converted))
 
     def pieces(self, group: RowGroup, rows: int = PIECE_ROWS) -> Iterator[Records]:
-        """At most `rows` rows at a time."""
+        """Yield the rows that the group reads, at most `rows` at a time. Raises InputError if its file has changed."""
         every, at = _REMOTE_CHECK_PIECES if is_uri(group.path) else 1, 0
         with _blaming_changes(group):
             layout, numbers = self._locate(group)
@@ -48,7 +48,7 @@ class GroupReader:
                 raise _changed(_stored_path(group))
 
     def head(self, group: RowGroup, rows: int) -> Iterator[Records]:
-        """The group's first rows, in pieces of a few MiB however long the rows are."""
+        """Yield the group's first `rows` rows, in pieces of a few MiB however long the rows are."""
         with _blaming_changes(group):
             layout, numbers = self._locate(group)
         fitting = max(int(_HEAD_PIECE_BYTES / max(layout.row_bytes(numbers), 1)), 1)
@@ -58,7 +58,7 @@ class GroupReader:
             rows -= len(records)
 
     def _locate(self, group: RowGroup) -> tuple[Layout, range]:
-        """The file that holds the group, and which of that file's own row groups do."""
+        """Return the layout of the Parquet file that holds the group, and the numbers of its row groups that do."""
         layout = self._layout(_stored_path(group), group.copy is not None)
         every = range(layout.footer.num_row_groups)
         numbers = every if group.copy else every[group.number : group.number + 1]
@@ -67,6 +67,7 @@ class GroupReader:
         return layout, numbers
 
     def _records(self, group: RowGroup, arrays: dict[str, pa.Array], at: int, count: int) -> Records:
+        """Return arrays as records, filling in the columns that the file lacks from its path, or with nulls."""
         rows = arrays.pop(ROW_FIELD).to_numpy() if group.copy else np.arange(count) + group.first_row + at
         integers, absent = (group.copy.integer_fields, group.copy.absent_fields) if group.copy else ({}, [])
         for column in self._columns:
@@ -97,7 +98,10 @@ def _refuse_if_changed(group: RowGroup) -> None:
 
 @contextmanager
 def _blaming_changes(group: RowGroup) -> Iterator[None]:
-    """A file that was replaced or removed may fail in any way. This names the cause."""
+    """Replace an InputError in the block with one that says that the group's file has changed, if it has.
+
+    A file that was replaced or removed may fail in any way.
+    """
     with explaining_vacuum(group.path):
         try:
             yield

@@ -14,11 +14,15 @@ Lacking = Sequence[tuple[Source, Sequence[Column]]]
 
 
 def may_be_null(column: Column) -> bool:
+    """Return whether a column is read as null in a file that lacks it."""
     return column.key in ("data.dense", "data.group", "--keep") or column.key.endswith((".features", ".weights"))
 
 
 def not_in_header(source: Source, columns: Sequence[Column]) -> list[Column]:
-    """The columns that a file's schema or header lacks. JSON Lines has neither, and is known once it is converted."""
+    """Return the columns that a file's schema or header lacks.
+
+    JSON Lines has neither, so what it lacks is known only once it is converted.
+    """
     if isinstance(source, TypedSource):
         routes = find_routes(source.path, source.schema(), [replace(column, optional=True) for column in columns])
         return [column for column in columns if column.field not in routes]
@@ -29,7 +33,10 @@ def not_in_header(source: Source, columns: Sequence[Column]) -> list[Column]:
 
 
 def require(source: Source, column: Column) -> None:
-    """Has the file's reader refuse a column that the file lacks. A Delta table takes any that its schema has."""
+    """Raise the reader's own error for a column that the file lacks.
+
+    A file of a Delta table may lack any column that the table's schema has.
+    """
     if isinstance(source, JsonLines):
         Names(source.path, source.names()).require(column)
     else:
@@ -37,7 +44,7 @@ def require(source: Source, column: Column) -> None:
 
 
 def refuse_unknown(files: Lacking, columns: Sequence[Column]) -> None:
-    """Refuses a column that no file has, and a file that has nothing in common with those that have a column."""
+    """Refuse a column that no file has, and a file that has nothing in common with those that have a column."""
     for column in columns:
         if files and all(column in lacks for _, lacks in files):
             require(files[0][0], column)
@@ -51,7 +58,7 @@ def refuse_unknown(files: Lacking, columns: Sequence[Column]) -> None:
 
 
 def warn_of_nulls(key: str, files: Lacking) -> None:
-    """Says once which columns are null in some of the files."""
+    """Log one warning about all the columns that are null in some of the files."""
     paths = [source.path for source, lacks in files if any(map(may_be_null, lacks))]
     names = dict.fromkeys(repr(column.name) for _, lacks in files for column in lacks if may_be_null(column))
     if paths:

@@ -17,7 +17,7 @@ _ID_BYTES = 8
 
 
 class Layout:
-    """Where a file keeps each column. One that it lacks is left out."""
+    """Finds columns in one Parquet file, and reads them. A column that the file lacks is left out."""
 
     def __init__(self, path: str, columns: Sequence[Column], converted: bool = False) -> None:
         self._path, self._part = path, part_of(path)
@@ -41,7 +41,7 @@ class Layout:
         return column.field in self._routes or column.field in self._constants
 
     def read(self, numbers: Sequence[int], rows: int) -> Iterator[tuple[int, dict[str, pa.Array]]]:
-        """Pieces of these row groups, of at most `rows` rows: each one's length, and its arrays by `Column.field`."""
+        """Yield these row groups in pieces of at most `rows` rows: each piece's length, and its arrays by field."""
         with reading(self._path, "Parquet"), open_file(self._path) as file:
             parquet = open_parquet(file, self._path, self.footer)
             for stored in parquet.iter_batches(rows, list(numbers), self._names, use_threads=False):
@@ -50,7 +50,7 @@ class Layout:
                 yield len(batch), arrays | {field: pa.repeat(x, len(batch)) for field, x in self._constants.items()}
 
     def row_bytes(self, numbers: Sequence[int]) -> float:
-        """About what a row of these row groups takes once it is read, going by the footer."""
+        """Estimate from the footer how many bytes a row of these row groups takes once it is read."""
         groups = list(map(self.footer.row_group, numbers))
         inside = tuple(f"{name}." for name in self._names)
         wanted = [
@@ -69,7 +69,7 @@ class Layout:
 
 
 def _prefix(stored: pa.Schema, renamed: pa.Schema, route: tuple[str, ...]) -> str:
-    """The name to ask the file for. Parquet reads a struct's field alone, but a list of structs whole."""
+    """Return the stored name to ask the file for. Parquet reads a struct's field alone, but a list of structs whole."""
     names, kind, renamed_kind = [], pa.struct(stored), pa.struct(renamed)
     for name in route:
         if not pa.types.is_struct(kind) or (at := renamed_kind.get_field_index(name)) < 0:

@@ -12,7 +12,10 @@ _GROUP_ROWS = 2**20  # Arrow would cut a longer one in two.
 
 
 def write_stream(sink: Path | pa.NativeFile, tables: Iterator[pa.Table], group_bytes: int, **options: Any) -> int:
-    """Takes at least one table, and `ParquetWriter`'s options. Returns how many rows it wrote."""
+    """Write tables as one Parquet file with row groups of about `group_bytes`, and return the number of rows.
+
+    There must be at least one table. `options` go to `ParquetWriter`.
+    """
     first = next(tables)
     written = 0
     with pq.ParquetWriter(sink, first.schema, **options) as writer:

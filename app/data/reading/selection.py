@@ -17,13 +17,16 @@ _COUNTED_ROWS = 2**20
 
 
 class BadRows:
-    """Counts them over all of a run's files, and refuses one more than `most`."""
+    """Finds and counts the bad rows in all of a run's files, and raises InputError once there are more than `most`."""
 
     def __init__(self, most: int) -> None:
         self.count, self.example, self._most = 0, "", most
 
     def drop(self, files: Files, decoder: Decoder) -> list[RowGroup]:
-        """Reads every row, if any may be skipped, since the steps depend on how many are left."""
+        """Return the files' row groups without their bad rows.
+
+        If any rows may be skipped, this decodes every row, since the steps depend on how many are left.
+        """
         for copy in files.copies.values():
             self._add(copy.last_fault, copy.bad_rows)
         if not self._most:
@@ -38,10 +41,12 @@ class BadRows:
         return [group for group in groups if group.rows]
 
     def report(self) -> None:
+        """Log a warning with the count and an example, if any rows were skipped."""
         if self.count:
             logging.getLogger(__name__).warning("Skipping %s bad row(s), such as %s", f"{self.count:,}", self.example)
 
     def _find(self, records: Records, decoder: Decoder) -> Iterator[int]:
+        """Yield the position of each bad row among the records, not necessarily in order, and count it."""
         unchecked = [(0, len(records))]
         while unchecked:
             start, stop = unchecked.pop()
@@ -61,7 +66,7 @@ class BadRows:
 
 
 def hold_out(groups: Sequence[RowGroup], fraction: float, seed: int) -> tuple[list[RowGroup], list[RowGroup]]:
-    """The rows to train on, and those to evaluate."""
+    """Split the rows, by a seed, into those to train on and a `fraction` to evaluate on. Return both as row groups."""
     train, evaluation = [], []
     first = 0
     for group in groups:
