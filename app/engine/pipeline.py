@@ -12,9 +12,10 @@ READ = "read"
 
 
 class Pipeline:
-    """Runs the source and each stage on a thread of its own. Iterating gives what the last stage makes.
+    """Runs the source and each stage on a thread of its own. Iterating yields the last stage's results.
 
-    The last stage runs up to `lookahead` steps ahead of the caller, and each other one step ahead of the next.
+    The last stage runs up to `lookahead` steps ahead of the caller, and every other stage one step ahead of the next.
+    An exception in a stage is raised in the thread that iterates.
     """
 
     def __init__(
@@ -29,7 +30,7 @@ class Pipeline:
             self._threads.append(Background(items, lookahead if name == self._last else 1, name))
 
     def __iter__(self) -> Iterator[Any]:
-        """Follows each step through the stages, so that a wait is charged to the one that holds it."""
+        """Yield finished steps, and charge each wait to the stage that the next step is in."""
         while True:
             for name in self._earlier:
                 with self._stopwatch.waiting_on(name):
@@ -48,7 +49,7 @@ class Pipeline:
             thread.close()
 
     def join(self) -> None:
-        """Waits for the last stage to stop. Earlier ones may be in a collective with a rank that has failed."""
+        """Wait for the last stage to stop. Earlier stages may be stuck in a collective with a failed rank."""
         self._threads[-1].join()
 
     def _read(self, source: Iterator[Any]) -> Iterator[Any]:
@@ -67,7 +68,7 @@ class Pipeline:
                 yield result
 
     def _counted(self, name: str, items: Iterator[Any]) -> Iterator[Any]:
-        """The stage's end counts too, whether or not it is an error."""
+        """Pass items on, and signal each one to `__iter__`. The stage's end or failure is signalled too."""
         try:
             for item in items:
                 self._passed[name].release()

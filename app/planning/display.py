@@ -10,6 +10,7 @@ from ..text.tables import make_table, percent, rank_span
 
 
 def print_plan(report: dict[str, Any]) -> None:
+    """Print the result of `plan_run` as two tables and a few lines of advice."""
     sizes = make_table(["table", "placement"], ["row", "rows", "disk", "SSD", "cache", "hit rate"])
     rates = make_table(["hit rate by cache size"], [format_size(point["cache_size"]) for point in report["hit_rates"]])
     for name, table in report["tables"].items():

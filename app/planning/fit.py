@@ -17,17 +17,21 @@ _STEP_MARGIN = 1.25
 
 
 class _Needs(NamedTuple):
-    """One shard's, in bytes."""
+    """The bytes that one shard needs."""
 
     cache: float
-    """On its device."""
+    """The cache, on the shard's device."""
     memory: float
-    """On its host, beside that."""
+    """Host memory beside that cache: the host tier, indexes and optimizer state."""
     ssd: float
 
 
 def check_fit(forecast: Forecast, machines: Sequence[Machine], saved_bytes: int) -> tuple[str | None, list[str]]:
-    """Why to refuse the run, if it does not fit with the fewest rows that its sample allows, and what may not fit."""
+    """Return the message that refuses a run which cannot fit, or None, and warnings of what may not fit.
+
+    A run is refused only if it does not fit even with the fewest rows that its sample allows. `saved_bytes` is the size
+    of the checkpoint that `run.dir` already holds.
+    """
     if not forecast.config.storage.check_fit:
         return None, []
     certain, likely = find_shortfalls(forecast, machines, saved_bytes)
@@ -36,7 +40,7 @@ def check_fit(forecast: Forecast, machines: Sequence[Machine], saved_bytes: int)
 
 
 def find_shortfalls(forecast: Forecast, machines: Sequence[Machine], saved_bytes: int) -> tuple[list[str], list[str]]:
-    """What does not fit with the fewest rows, and what does not with the expected rows."""
+    """Return messages for what does not fit with the fewest possible rows, and with the expected rows."""
     profile = forecast.profile
     shares = np.minimum(profile.fewest_rows(forecast.samples) / np.maximum(forecast.used, 1e-9), 1)
     # The forecast has a row for every id, so it sets no lower bound where rows are turned away or expire.
@@ -47,7 +51,7 @@ def find_shortfalls(forecast: Forecast, machines: Sequence[Machine], saved_bytes
 
 
 def _cache_shortfalls(forecast: Forecast, machines: Sequence[Machine]) -> Iterator[str]:
-    """Only a clear one: the first step finds the exact need."""
+    """Yield a message if a cache is clearly too small for one step. The first step finds the exact need."""
     needs = [forecast.step_bytes(rank) for rank in range(len(machines))]
     for need, size in sorted(zip(needs, cache_sizes(forecast.config.storage, machines), strict=True), reverse=True):
         if need > _STEP_MARGIN * size.device:
@@ -73,7 +77,7 @@ def _needs(forecast: Forecast, rank: int, size: CacheSize) -> _Needs:
 
 
 def _shortfalls(forecast: Forecast, machines: Sequence[Machine], saved_bytes: int, how: str) -> Iterator[str]:
-    """`saved_bytes` of checkpoints are in `run.dir` already."""
+    """Yield a message for each disk or memory that is too small. `how` is "about" or "at least"."""
     config, rows = forecast.config, forecast.rows(forecast.used)
     checkpoint = max(rows @ forecast.whole_bytes - saved_bytes, 0)
     run_free, run_disk = (np.inf, None) if is_uri(config.run_dir) else disk_at(config.run_dir)

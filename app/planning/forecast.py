@@ -15,7 +15,7 @@ _FILL_STEPS = np.logspace(0, 10, 401)
 
 @dataclass(frozen=True)
 class Traffic:
-    """One shard's totals so far, for each table."""
+    """One shard's cache traffic up to some step, in rows. Each array is [tables]."""
 
     misses: np.ndarray
     evictions: np.ndarray
@@ -41,28 +41,30 @@ class Forecast:
         self.preloaded = np.maximum(np.array(bulk, float) * ~self.frozen, profile.pretrained)
         """Rows that are written to SSD before the first step."""
         self.used = profile.rows_by_rate(self.samples).sum(axis=1)
+        """How many distinct rows the whole run looks up."""
 
     def rows(self, used: np.ndarray) -> np.ndarray:
-        """The rows that count, when training uses so many."""
+        """Return how many rows of each table a checkpoint holds, if training looks up `used` distinct rows."""
         return np.maximum(used * ~self.frozen, self.profile.pretrained)
 
     def reuse(self, rank: int) -> Reuse:
-        """Of the rows that the run uses at all."""
+        """Return how likely a step is to need each of this rank's rows, among those that the run ever uses."""
         rates, samples = self.profile.rates, min(self.samples, self.profile.samples)
         chances = np.minimum(np.expm1(-rates * self._batch) / np.expm1(-rates * samples), 1)
         return Reuse(chances, self.profile.rows_by_rate(samples) * self.plan.shares(rank)[:, None])
 
     def step_bytes(self, rank: int) -> float:
-        """The cache that one step needs."""
+        """Return the bytes of cache that one step needs on this rank."""
         return self.profile.step_rows * self.plan.shares(rank) @ self.row_bytes
 
     def capacities(self, rank: int, cache_size: int) -> list[int]:
-        """Each bank's slots, in a cache that holds at least a step."""
+        """Return each bank's slots in a cache of `cache_size` bytes, enlarged if it cannot hold one step."""
         banks, rows = self.plan.banks_on(rank), self.profile.step_rows * self.plan.shares(rank)
         needed = [min(int(rows[np.unique(bank.tables)].sum()), bank.most_rows) for bank in banks]
         return divide_cache(max(cache_size, int(self.step_bytes(rank)) + 1), banks, needed, self.reuse(rank))
 
     def traffic(self, rank: int, cache_size: int, steps: float) -> Traffic:
+        """Predict this rank's traffic over the first `steps` steps, with a cache of `cache_size` bytes."""
         totals, rows = np.zeros((4, len(self.layouts))), self.profile.popularity * self.plan.shares(rank)[:, None]
         rates, epoch = self.profile.rates * self._batch, self.profile.samples / self._batch
         for bank, capacity in zip(self.plan.banks_on(rank), self.capacities(rank, cache_size), strict=True):
@@ -71,7 +73,7 @@ class Forecast:
         return Traffic(*totals)
 
     def ssd_bytes(self, rank: int, traffic: Traffic) -> np.ndarray:
-        """The most that each table takes under `storage.dir`."""
+        """Return the most bytes that each table takes under `storage.dir` on this rank."""
         preloaded = self.preloaded * self.plan.shares(rank)
         sizes = (preloaded + traffic.evictions * ~self.frozen) * self.record_bytes
         live = np.maximum(preloaded, traffic.evicted_rows * ~self.frozen) * self.record_bytes
@@ -83,16 +85,18 @@ class Forecast:
 
 
 def _popular_share(rows: np.ndarray, capacity: int) -> np.ndarray:
-    """How much of each group of rows, in ascending order of popularity, a cache of the most popular holds."""
+    """Return the fraction of each group that a cache of the most popular rows holds. The last is most popular."""
     more_popular = np.cumsum(rows[::-1])[::-1] - rows
     return np.clip((capacity - more_popular) / (rows + 1e-9), 0, 1)
 
 
 def _run_cache(rows: np.ndarray, rates: np.ndarray, capacity: int, steps: float, epoch: float) -> np.ndarray:
-    """The fields of Traffic, for `rows[table, k]` rows that are each used `rates[k]` times a step, in ascending order.
+    """Model one bank's cache, and return the fields of `Traffic` as [4, tables].
 
-    Once it is full, the cache misses halfway between one that keeps the latest rows and one that keeps the most
-    popular. The first keeps a row for as long as it took to fill (Che's approximation).
+    `rows[table, k]` rows are each used `rates[k]` times a step, and the rates ascend. `epoch` is in steps.
+
+    Once it is full, the cache misses halfway between an LRU cache and a cache of the most popular rows. An LRU cache
+    keeps a row for as long as it took to fill (Che's approximation).
     """
     every, first_epoch = rows.sum(axis=0), min(steps, epoch)
     fill = float(np.interp(capacity, -np.expm1(-rates * _FILL_STEPS[:, None]) @ every, _FILL_STEPS, right=np.inf))

@@ -18,15 +18,17 @@ from ..system.memory import free_memory
 
 @dataclass(frozen=True)
 class Machine:
-    """What one rank finds free."""
+    """The free memory and disk that one rank sees, in bytes."""
 
     host: str
     memory: int
     gpu: str | None
+    """The GPU's UUID, by which ranks that share a GPU are recognised. None on the CPU."""
     gpu_memory: int | None
     scratch: str
     disk: int
     disk_id: int
+    """The device number of the file system that holds `scratch`."""
 
     @staticmethod
     def here(host: str, scratch: str | None, device: torch.device) -> "Machine":
@@ -40,7 +42,10 @@ class Machine:
 
 
 def like_this_machine(config: Config, hosts: int, device: torch.device) -> tuple[Topology, list[Machine]]:
-    """The most workers, and the shard actors, spread evenly over hosts that each have what this one has free."""
+    """Imagine a cluster of `hosts` copies of this machine. Return its topology, and each rank's machine.
+
+    The largest number of workers that the config allows, and the shard actors, are spread evenly over the hosts.
+    """
     counts = config.cluster.max_workers, config.cluster.shard_actors
     topology = Topology(tuple(f"host {i * hosts // count}" for count in counts for i in range(count)), counts[1])
     shard, worker = Machine.here("", config.scratch_dir, device), Machine.here("", None, device)
@@ -49,6 +54,7 @@ def like_this_machine(config: Config, hosts: int, device: torch.device) -> tuple
 
 
 def disk_at(path: str) -> tuple[int, int]:
+    """Return the free bytes and the device number of the file system for `path`, which need not exist yet."""
     nearest = nearest_existing(path)
     return shutil.disk_usage(nearest).free, nearest.stat().st_dev
 
@@ -70,6 +76,6 @@ def cache_sizes(storage: StorageConfig, machines: Sequence[Machine]) -> list[Cac
 
 
 def most_cache(machines: Sequence[Machine]) -> int:
-    """The largest cache worth advising: half of what the last shard has free."""
+    """Return the largest cache worth advising, in bytes: half of what the last shard has free."""
     last = machines[-1]
     return (last.gpu_memory or last.memory // sum(machine.host == last.host for machine in machines)) // 2

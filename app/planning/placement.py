@@ -16,7 +16,10 @@ _SPLIT_ABOVE = (np.inf, 1, 0.5, 0.25, 0.1)  # Shares of one shard's fair load.
 
 
 class Costs:
-    """Loads are [ranks, 3]: lookups, work and bytes, each as a share of what all tables have unsplit."""
+    """Estimates the load that a table's placement puts on each rank.
+
+    A load is [ranks, 3]: lookups, work and bytes, each as a fraction of the total of all tables, unsplit.
+    """
 
     def __init__(self, config: Config, topology: Topology, profile: Profile) -> None:
         tables, self._ranks = list(config.tables.values()), len(topology.hosts)
@@ -32,6 +35,7 @@ class Costs:
         self.worth_copying &= [table.admit_after == 1 for table in tables]
 
     def load(self, table: int, place: TablePlacement) -> np.ndarray:
+        """Return the load of one table, if it is placed at `place`."""
         load, ranks, count = np.zeros((self._ranks, 3)), list(place.ranks), len(place.ranks)
         if place.replicated:
             load[ranks] = [0, self._rows[table] + self._bags[table] / count, self.bytes[table]]
@@ -42,11 +46,16 @@ class Costs:
         return load / self._totals
 
     def loads(self, places: list[TablePlacement]) -> np.ndarray:
+        """Return the summed load of all tables, given a placement for each."""
         return np.sum([self.load(table, place) for table, place in enumerate(places)], axis=0)
 
 
 def make_plan(config: Config, topology: Topology, profile: Profile) -> ShardingPlan:
-    """Tries splitting more and more of the `auto` tables, and keeps the plan whose busiest shard has least to do."""
+    """Choose a sharding type and ranks for every table.
+
+    It splits more and more of the `auto` tables, and keeps the plan whose busiest shard has least to do. The same
+    arguments give the same plan, so every rank may work it out for itself.
+    """
     costs, weights, shards = Costs(config, topology, profile), np.array([1, 1, _BYTES_WEIGHT]), topology.shards
     asked = [table.sharding for table in config.tables.values()]
     whole = [costs.load(table, TablePlacement("table_wise", (0,)))[0] for table in range(len(asked))]
@@ -73,7 +82,7 @@ def make_plan(config: Config, topology: Topology, profile: Profile) -> ShardingP
         return [TablePlacement(sharding, ranks) for ranks in options[sharding]]
 
     def arrange(split_above: float) -> list[TablePlacement]:
-        """The widest and then the largest tables first, each where it meets the least load."""
+        """Place each table where it meets the least load: those on most ranks first, then the largest."""
         options = [choices(table, split_above) for table in range(len(asked))]
         places, load = [option[0] for option in options], np.zeros((len(topology.hosts), 3))
         for table in sorted(range(len(asked)), key=lambda table: (-len(places[table].ranks), -sizes[table])):

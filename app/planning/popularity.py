@@ -19,9 +19,10 @@ _PLAUSIBLE = 1.0  # In log likelihood, below the best.
 
 @functools.cache
 def _laws(blocks: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each exponent, its ids at each rate; for each rate, the chance of each rare count; and both combined.
+    """Tabulate the candidate power laws for a sample of this many blocks.
 
-    The last is [exponent, the least rate, count]: how many ids have that count.
+    Returns each law's relative number of ids, [exponent, rate]; the chance that an id is in exactly 1, 2... of the
+    blocks, [rate, count]; and the ids expected to have each such count, [exponent, least rate, count].
     """
     counts, present = np.arange(1, min(_RARE, blocks) + 1), -np.expm1(-RATES)[:, None]
     chances = [math.comb(blocks, k) for k in counts.tolist()] * present**counts * (1 - present) ** (blocks - counts)
@@ -30,7 +31,10 @@ def _laws(blocks: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def fit_popularity(seen: np.ndarray, most_rows: float) -> np.ndarray:
-    """How many ids have each of RATES. `seen[k]` ids were in exactly `k` of the blocks."""
+    """Estimate how many ids have each of `RATES`, given that `seen[k]` ids were in exactly `k` of the blocks.
+
+    `most_rows` is the table's size, or infinity. Laws that would need more ids are ruled out.
+    """
     blocks = len(seen) - 1
     laws, chances, expected = _laws(blocks)
     rare, rows = seen[1 : chances.shape[1] + 1], np.zeros(len(RATES))
@@ -52,7 +56,7 @@ def fit_popularity(seen: np.ndarray, most_rows: float) -> np.ndarray:
 
 
 def fewest_ids(seen: np.ndarray, times_the_sample: float) -> float:
-    """Chao's lower bound on the distinct ids in data of this size, whatever their popularity."""
+    """Return Chao's lower bound on the distinct ids in data that is `times_the_sample` as large as the sample."""
     once, twice = np.append(seen, 0)[1:3].astype(float)
     if times_the_sample <= 1 or once < 2:
         return seen.sum() * min(times_the_sample, 1)

@@ -23,9 +23,12 @@ _MOST_EXCESS = 4  # The sample decides a resumed run's sharding, so only one tha
 
 @dataclass(frozen=True)
 class Profile:
+    """Statistics of each table's ids, estimated from a sample of the training data."""
+
     samples: int
-    """In an epoch."""
+    """How many samples an epoch has."""
     sampled: int
+    """How many of those were read for this profile."""
     rates: np.ndarray
     """Uses of a row per sample: [rates]."""
     popularity: np.ndarray
@@ -40,17 +43,21 @@ class Profile:
     """Rows in `init_from`: [tables]."""
 
     def rows_by_rate(self, samples: float) -> np.ndarray:
-        """The rows that so many samples use: [tables, rates]."""
+        """Return how many distinct rows this many samples are expected to use: [tables, rates]."""
         return self.popularity * -np.expm1(-self.rates * min(samples, self.samples))
 
     def fewest_rows(self, samples: int) -> np.ndarray:
+        """Return a lower bound on the distinct rows that this many samples use: [tables]."""
         return np.array([fewest_ids(seen, min(samples, self.samples) / self.sampled) for seen in self.seen])
 
 
 def take_profile(
     config: Config, groups: Sequence[RowGroup], pretrained: Mapping[str, Sequence[RowGroup]], most_ids: int = SAMPLE_IDS
 ) -> Profile:
-    """It depends on nothing that a resumed run may change, other than `rows`."""
+    """Read about `most_ids` ids from the training data's row `groups`, and return their statistics.
+
+    The result depends on no setting that a resumed run may change, other than a table's `rows`.
+    """
     ids, samples = _sample(config, groups, most_ids), sum(group.rows for group in groups)
     tables, table_of = len(config.tables), np.array([feature.table_number for feature in config.features], np.int32)
     rows, blocks = Distinct.of(ids, table_of), min(_BLOCKS, len(ids))
@@ -76,12 +83,12 @@ def take_profile(
 
 
 def _sample(config: Config, groups: Sequence[RowGroup], most_ids: int) -> Jagged:
-    """Takes as many rows as hold about `most_ids` ids, going by the first rows unless those prove far too short."""
+    """Read samples that hold about `most_ids` ids. The first rows give their number, unless far too short."""
     decoder = Decoder(config)
     reader = GroupReader(decoder.columns)
 
     def stretches(rows: int) -> Iterator[Jagged]:
-        """From the start of the row groups that a shuffled run begins with."""
+        """Yield the ids of `rows` samples, from the start of the row groups that a shuffled run begins with."""
         window = next(windows(groups, rows, _STREAMS, derive_seed(config.run.seed, "epoch", 0)))
         return (decoder.decode(x).ids for piece in window.pieces for x in reader.head(piece.group, piece.rows))
 
@@ -100,5 +107,5 @@ def _sample(config: Config, groups: Sequence[RowGroup], most_ids: int) -> Jagged
 
 
 def _ids_and_bags(ids: Jagged) -> int:
-    """An empty bag takes memory too."""
+    """Count ids and bags together, since an empty bag takes memory too."""
     return len(ids.values) + ids.lengths.size

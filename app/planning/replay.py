@@ -20,7 +20,11 @@ _STEP_ROWS = 8192
 
 
 class Replay:
-    """Only the rows whose hash is below a threshold are followed, through caches that are smaller in proportion."""
+    """Reads a run's first steps, and simulates caches of any size on their ids.
+
+    Only the rows whose hash is below a threshold are followed, through caches that are smaller in proportion. `sizes`
+    is how many cache sizes will be tried: the more there are, the fewer steps are read.
+    """
 
     def __init__(self, forecast: Forecast, groups: Sequence[RowGroup], sizes: int) -> None:
         self._forecast, plan, profile = forecast, forecast.plan, forecast.profile
@@ -57,7 +61,10 @@ class Replay:
             self.used = np.minimum(self.used, profile.seen.sum(axis=1))
 
     def traffic(self, rank: int, cache_size: int) -> Traffic:
-        """Steps past the replay follow the forecast, scaled by how it compared with the replay's second half."""
+        """Return this rank's traffic over the whole run, with a cache of `cache_size` bytes.
+
+        Steps past the replay follow the forecast, scaled by how the forecast compared with the replay's second half.
+        """
         forecast, half = self._forecast, self.steps // 2
         owned, replayed = forecast.plan.owners(rank) == rank, np.zeros((2, 3, len(self.uses)))
         expected = [forecast.traffic(rank, cache_size, steps) for steps in (half, self.steps, forecast.steps)]
@@ -82,6 +89,7 @@ class Replay:
         return Traffic(misses, evictions, evicted_rows, cached)
 
     def _use(self, slots: Slots, evicted_before: Index, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """Take one step's rows through the cache. Return its misses, evictions and first evictions: [3, tables]."""
         found = slots.find(tables, ids)
         missing = found < 0
         slots.pin(found[~missing])
@@ -94,4 +102,5 @@ class Replay:
         return np.stack([self._tally(part) for part in (tables[missing], evicted, evicted[first_time])])
 
     def _tally(self, tables: np.ndarray) -> np.ndarray:
+        """Count followed rows by table, and scale the counts up to all rows."""
         return np.bincount(tables, minlength=len(self._forecast.layouts)) / self._share

@@ -27,7 +27,11 @@ _NEARLY_BEST = 0.02
 
 
 def plan_run(config: Config, hosts: int = 1) -> dict[str, Any]:
-    """For the most workers, spread evenly over hosts that each have this machine's free memory and disk."""
+    """Return the report of `embank plan`, without training or starting a cluster.
+
+    It assumes the largest number of workers that the config allows, spread evenly over `hosts` machines that each have
+    this machine's free memory and disk.
+    """
     shards = config.cluster.shard_actors or config.cluster.max_workers
     if not 1 <= hosts <= shards:
         raise InputError(f"--hosts is {hosts}. It must be from 1 to the number of shards, {shards}.")
@@ -46,11 +50,13 @@ def plan_run(config: Config, hosts: int = 1) -> dict[str, Any]:
 
 
 def outlook_of(forecast: Forecast, machines: Sequence[Machine]) -> dict[str, Any]:
-    """The same for a run that is starting on these machines. It has no time for a replay, and gives no verdict."""
+    """Return a quicker report for a run that is starting on these machines: no replay, `fits` or `advice`."""
     return _describe(forecast, _NoReplay(forecast), machines, _FORECAST_CURVE)
 
 
 class _NoReplay:
+    """Stands in for a `Replay`, and answers from the forecast alone."""
+
     steps = 0
 
     def __init__(self, forecast: Forecast) -> None:
@@ -64,6 +70,7 @@ class _NoReplay:
 def _describe(
     forecast: Forecast, replay: Replay | _NoReplay, machines: Sequence[Machine], curve: Sequence[float]
 ) -> dict[str, Any]:
+    """Build the report. `curve` has the cache sizes to try, as fractions of the fullest shard's rows."""
     plan, ranks = forecast.plan, range(forecast.plan.ranks)
     sizes, rows = cache_sizes(plan.config.storage, machines), forecast.rows(replay.used)
     traffic = [replay.traffic(rank, sizes[rank].device) for rank in ranks]
@@ -112,7 +119,7 @@ def _describe(
 def _hit_rates(
     forecast: Forecast, replay: Replay | _NoReplay, expected: Sequence[Traffic], curve: Sequence[float]
 ) -> list[dict[str, Any]]:
-    """The hit rate to expect, and those of other cache sizes: for each table, then for all."""
+    """Return the expected hit rate, and the rates at other cache sizes: for each table, then for all together."""
     ranks = range(forecast.plan.ranks)
     shares = np.array([forecast.plan.shares(rank) for rank in ranks])
 
@@ -132,6 +139,7 @@ def _hit_rates(
 
 
 def _advice(report: dict[str, Any]) -> str:
+    """Return a sentence on whether another `storage.cache_size` would be better, for a run that fits."""
     now, points = report["hit_rate"], report["hit_rates"]
     if now is None:
         return "The sample has no ids. Check each table's features."

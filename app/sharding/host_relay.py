@@ -12,9 +12,11 @@ from .plan import ShardingPlan
 
 
 class HostRelay:
-    """For each rank with samples, one shard of a host is chosen to add up the host's parts and pass them on.
+    """Adds up the partial sums of table-row-wise features within a host, before they cross the network.
 
-    Tensors are [a rank's samples, columns], with this shard's features side by side. There is one for each rank.
+    A client is a rank that receives pooled vectors. For each client, one shard of the host is chosen to add up the
+    host's parts and pass them on. `parts` has a tensor for each client, [its samples, columns], with this shard's
+    features side by side. If any table is relayed, `forward` and `backward` are collectives.
     """
 
     def __init__(
@@ -36,11 +38,12 @@ class HostRelay:
         """How many columns this shard exchanges with each rank."""
 
     def chosen(self, shard: int, client: int) -> bool:
+        """Return whether this shard is the one of its host that sends the relayed columns to this client."""
         group = self._group_of.get(shard, (shard,))
         return group[client % len(group)] == shard
 
     def forward(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
-        """What to send to each rank. Changes `parts`."""
+        """Return what this shard sends to each client. The host's totals are written into `parts` in place."""
         if not self._group_of:
             return parts
         own, sizes = self._clients.get(self._process_group.rank, []), list(map(len, parts))
@@ -54,7 +57,7 @@ class HostRelay:
         return [part if whole else part[:, self._direct] for part, whole in zip(parts, chosen, strict=True)]
 
     def backward(self, parts: Sequence[Tensor]) -> Tensor:
-        """From what each rank sent, the gradients of all samples and columns."""
+        """Share the clients' gradients within the host, and return this shard's: [all samples, columns]."""
         if not self._group_of:
             return torch.cat(list(parts))
         sizes = list(map(len, parts))
@@ -78,7 +81,7 @@ class HostRelay:
     def _swap(
         self, outgoing: dict[int, Tensor], clients: dict[int, list[int]], sizes: Sequence[int], like: Tensor
     ) -> dict[int, Tensor]:
-        """Within the host. Each shard there sends the relayed columns of its entry in `clients`."""
+        """Run an all-to-all within the host. Each shard sends the relayed columns of its entry in `clients`."""
         ranks, columns = range(self._process_group.size), len(self._relayed)
         rows = [sum(sizes[client] for client in clients.get(shard, [])) for shard in ranks]
         messages = [outgoing.get(shard, like.new_empty(0)) for shard in ranks]

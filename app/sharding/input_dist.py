@@ -38,7 +38,8 @@ class InputDist:
     def route(self, ids: Jagged, layout: MicroBatchLayout, process_group: ProcessGroup) -> list[Bags]:
         """Exchange this rank's ids. Return, for each bank, its shard's part of all ranks' samples, in step order.
 
-        A replicated bank keeps this rank's bags. Ranks swap its distinct rows instead, since each updates them all.
+        It is a collective. A replicated bank keeps this rank's bags. Ranks exchange that bank's distinct rows instead,
+        since every copy updates them all.
         """
         parts, banks, rank = (
             [ids] if len(self._widths) == 1 else self._split(ids),
@@ -66,6 +67,7 @@ class InputDist:
         return result
 
     def _split(self, ids: Jagged) -> list[Jagged]:
+        """Return the ids for each destination. Every part keeps all samples, with empty bags where need be."""
         bag_starts = offsets_of(self._widths * len(ids))
         lengths, counts = np.zeros(bag_starts[-1], np.int32), np.zeros(len(self._widths), np.int64)
         tables = self._table_of, self._owners, self._bank_of, self._column_on, self._widths
@@ -82,6 +84,7 @@ class InputDist:
 
 
 def _in_step_order(arrays: Sequence[Sequence[np.ndarray]], features: int, layout: MicroBatchLayout) -> Jagged:
+    """Join the ids that each rank sent, ordered by micro-batch and then by rank."""
     local_batches = [
         Jagged.from_arrays(part, size, features) for part, size in zip(arrays, layout.sizes.sum(axis=0), strict=True)
     ]
@@ -130,6 +133,7 @@ def _address(
 
 @kernel
 def _scatter(source: np.ndarray, destinations: np.ndarray, next_free: np.ndarray) -> np.ndarray:
+    """Group `source` by destination, keeping its order. `next_free` starts as each destination's offset."""
     target = np.empty_like(source)
     for i in range(len(source)):
         target[next_free[destinations[i]]] = source[i]

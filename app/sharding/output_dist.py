@@ -17,7 +17,10 @@ from .plan import ShardingPlan
 
 
 class OutputDist:
-    """Tensors are [samples, features, dim], one for each bank. `sizes` has each rank's samples in the round."""
+    """Exchanges one micro-batch's pooled vectors and their gradients. Both directions are collectives.
+
+    There is a tensor for each bank, [samples, features, dim]. `sizes` has each rank's samples in the micro-batch.
+    """
 
     def __init__(self, plan: ShardingPlan, process_group: ProcessGroup, device: torch.device) -> None:
         self._process_group, rank = process_group, process_group.rank
@@ -36,7 +39,7 @@ class OutputDist:
         self._arriving = [features(shard, relay.chosen(shard, rank)) for shard in range(plan.ranks)]
 
     def forward(self, partial: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-        """From this shard's sums for a round to this rank's whole sums."""
+        """Turn this shard's partial sums for all ranks' samples into whole sums for this rank's samples."""
         if not self._travelling:
             return list(partial)
         samples = sizes[self._process_group.rank]
@@ -51,7 +54,7 @@ class OutputDist:
         return self._among(partial, pooled)
 
     def backward(self, gradients: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-        """From the gradients of this rank's whole sums to those of this shard's sums for the round."""
+        """Turn the gradients of this rank's whole sums into those of this shard's partial sums."""
         if not self._travelling:
             return list(gradients)
         outgoing = [
@@ -69,6 +72,7 @@ class OutputDist:
         return [len(part) * dim for part, (_, dim) in zip(features, self._shapes, strict=True)]
 
     def _by_bank(self, message: Tensor, samples: int, features: Sequence[Tensor]) -> list[Tensor]:
+        """Split a message into a [samples, features, dim] view for each bank that travels."""
         columns = self._columns(features)
         parts = message.view(samples, sum(columns)).split(columns, dim=1)
         return [
@@ -76,6 +80,7 @@ class OutputDist:
         ]
 
     def _among(self, every_bank: Sequence[Tensor], travelled: Sequence[Tensor]) -> list[Tensor]:
+        """Return `every_bank`, with the tensors that have `travelled` in place of their banks' own."""
         arrived = dict(zip(self._travelling, travelled, strict=True))
         return [arrived.get(i, stayed) for i, stayed in enumerate(every_bank)]
 

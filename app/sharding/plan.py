@@ -12,6 +12,8 @@ from ..kernels.hashing import PARTITIONS
 
 @dataclass(frozen=True)
 class Topology:
+    """The ranks of a run: which host each is on, and whether it has samples, rows or both."""
+
     hosts: tuple[str, ...]
     """Each rank's host."""
     shard_actors: int = 0
@@ -19,10 +21,12 @@ class Topology:
 
     @property
     def trainers(self) -> range:
+        """The ranks that have samples and run the dense model."""
         return range(len(self.hosts) - self.shard_actors)
 
     @property
     def shards(self) -> range:
+        """The ranks that hold sharded rows."""
         return range(len(self.trainers) if self.shard_actors else 0, len(self.hosts))
 
     @property
@@ -35,7 +39,11 @@ class Topology:
 
 @dataclass(frozen=True)
 class TablePlacement:
-    """A replicated table is whole on each of its ranks. Any other's partitions lie on them in even ranges."""
+    """A table's sharding type, and the ranks that hold its rows.
+
+    A replicated table is whole on each of its ranks. Any other table's partitions are divided among its ranks in even
+    ranges.
+    """
 
     sharding: str
     ranks: tuple[int, ...]
@@ -45,40 +53,45 @@ class TablePlacement:
         return self.sharding == "replicated"
 
     def owners(self, asker: int) -> np.ndarray:
-        """The rank that serves each partition to the rank that asks."""
+        """Return the rank that serves each partition to the rank `asker`: [partitions]."""
         ranks = (asker,) if self.replicated and asker in self.ranks else self.ranks
         return np.array(ranks, np.int32)[np.arange(PARTITIONS) * len(ranks) // PARTITIONS]
 
 
 @dataclass(frozen=True)
 class ShardingPlan:
+    """The placement of every table on a topology. All ranks have the same plan."""
+
     config: SparseConfig
     topology: Topology
     places: list[TablePlacement]
-    """One for each table."""
+    """A placement for each table, in the config's order."""
 
     @property
     def ranks(self) -> int:
+        """The world size, shard actors included."""
         return len(self.topology.hosts)
 
     @cached_property
     def banks(self) -> list[Bank]:
+        """The banks of all tables, on whichever ranks they are."""
         return banks_of(self.config, {table for table, place in enumerate(self.places) if place.replicated})
 
     def holds(self, rank: int, table: int) -> bool:
+        """Return whether this rank has any rows of this table."""
         return rank in self.places[table].ranks
 
     def banks_on(self, rank: int) -> list[Bank]:
-        """Every bank, cut down to the features that this rank serves, which may be none."""
+        """Return every bank, cut down to the features that this rank serves, which may be none."""
         return [
             replace(bank, features=[item for item in bank.features if self.holds(rank, item.table_number)])
             for bank in self.banks
         ]
 
     def owners(self, asker: int) -> np.ndarray:
-        """[tables, partitions]."""
+        """Return the rank that serves each partition to the rank `asker`: [tables, partitions]."""
         return np.stack([place.owners(asker) for place in self.places])
 
     def shares(self, rank: int) -> np.ndarray:
-        """How much of each table this rank holds."""
+        """Return the fraction of each table that this rank holds: [tables]."""
         return np.array([(rank in p.ranks) / (1 if p.replicated else len(p.ranks)) for p in self.places])

@@ -87,6 +87,7 @@ class Checkpointer:
             dense.load(content, optimizer, strict=self.resumed is not None, anew=self._anew)
 
     def start_clock(self) -> None:
+        """Start counting `checkpoint.every_seconds` from now."""
         self._saved_at = time.monotonic()
 
     def is_planned(self, step: int) -> bool:
@@ -100,17 +101,21 @@ class Checkpointer:
         return self._first and not busy and (late or self._hooks.save.is_set())
 
     def should_stop(self) -> bool:
+        """Return whether the run was asked to stop. It is False on all ranks but the first."""
         return self._first and self._hooks.stop.is_set()
 
     def save(self, history: History, shard: Shard, dense: DenseModel | None) -> None:
+        """Start a checkpoint, which is written in the background. Every rank must call it at the same step."""
         self._hooks.save.clear()
         self._saver.start(history, shard, dense.save() if self._first and dense else b"")
         self._saved_at = time.monotonic()
 
     def go_back(self, step: int, evaluations: list[dict[str, Any]]) -> History:
+        """Make the checkpoint of `step` the run's last, as early stopping needs, and return its history."""
         return self._saver.go_back(step, evaluations)
 
     def wait(self) -> None:
+        """Block until the save that is under way, if any, has ended."""
         self._saver.wait()
 
     def _committed(self, manifest: Manifest, seconds: float) -> None:

@@ -94,6 +94,7 @@ class DenseModel:
 
     @torch.no_grad()
     def update(self, scale: Tensor | float, lr: float) -> None:
+        """Step the optimizer with the reduced gradients times `scale`, update the buffers, and zero the gradients."""
         if isinstance(scale, Tensor):
             self._gradients *= scale
         if self.optimizer is not None:
@@ -147,5 +148,6 @@ def load_model(
 
 
 def _views(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    """Split `flat` into views that have the shapes of the tensors in `like`."""
     parts = flat.split([tensor.numel() for tensor in like])
     return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]

@@ -24,6 +24,8 @@ _CAUSES = {
 
 @dataclass(frozen=True)
 class _Verdict:
+    """What was slow, what to do about it, and the `key=value` overrides that would do so."""
+
     finding: str
     advice: str
     settings: list[str] = field(default_factory=list)
@@ -31,7 +33,10 @@ class _Verdict:
 
 
 def diagnose(job: Job, outlook: dict[str, Any], times: Times, tables: dict[str, Counts], gpu: bool) -> Diagnosis | None:
-    """`times` and `tables` cover the steps after the warm-up. `outlook` is the planner's report."""
+    """Return the main limit on a run's speed, with advice, or None if no step was timed.
+
+    `times` and `tables` cover the steps after the warm-up. `outlook` is the planner's report.
+    """
     if not times:
         return None
     config, workers = job.config, len(times) - job.config.cluster.shard_actors
@@ -58,7 +63,7 @@ def diagnose(job: Job, outlook: dict[str, Any], times: Times, tables: dict[str, 
 
 
 def _slowest(times: Times, workers: int) -> tuple[list[int], dict[str, float]]:
-    """The ranks that set the pace, and their shares of the time.
+    """Return the ranks that set the pace, and the fraction of their time that each stage took.
 
     Workers and shard actors take turns, so what one kind spends in the exchange is partly the other kind's work.
     """
@@ -101,9 +106,10 @@ def _cache(config: Config, outlook: dict[str, Any], tables: dict[str, Counts], s
 
 
 def _larger_cache(curve: Curve, size_now: int, counts: Counts, waited: float) -> tuple[int, float] | None:
-    """The smallest whose misses fit in half of the time that was not spent waiting, or else the nearly best.
+    """Return a better cache size and the fraction of the misses that it spares, or None if no size helps.
 
-    Returns its size, and the share of the misses that it spares.
+    It is the smallest size whose misses fit in half of the time that was not spent waiting, or else the smallest that
+    is nearly the best.
     """
     misses = {size: 1 - rate for size, rate in curve.items() if size > size_now}
     now = 1 - (hit_rate(counts) or 0)

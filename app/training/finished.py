@@ -22,7 +22,7 @@ _CHECKED = (
 
 
 def is_finished(job: Job) -> bool:
-    """Whether the last checkpoint leaves no step to train, and `summary.json` was written for it."""
+    """Return whether the last checkpoint leaves no step to train, and `summary.json` was written for it."""
     if (last := job.last) is None:
         return False
     steps = job.steps(last.descent.first_step)
@@ -38,7 +38,7 @@ def is_finished(job: Job) -> bool:
 
 
 def nothing_to_train(job: Job) -> str:
-    """The message for a finished run: what differs from it, and how to go on."""
+    """Return the message for a finished run: how this config differs from that run's, and how to go on."""
     assert job.last is not None
     run_dir, stopped_early = without_credentials(job.config.run_dir), _stopped_at(job.last) > job.last.step
     lines = [f"Nothing was trained: the run in {run_dir} has already finished, at step {job.last.step:,}."]
@@ -65,12 +65,12 @@ def nothing_to_train(job: Job) -> str:
 
 
 def _stopped_at(last: Manifest) -> int:
-    """A run that has gone back to its best checkpoint had trained beyond it."""
+    """Return the last step that was trained. A run that went back to its best checkpoint had trained beyond it."""
     return max([last.step, *(result["step"] for result in last.history.evaluations)])
 
 
 def _changes(then: dict[str, Any], now: dict[str, Any], section: str = "") -> Iterator[str]:
-    """Only of the keys that both have, since an earlier release stored fewer."""
+    """Describe each setting that differs. Only keys in both trees count, since earlier releases stored fewer."""
     for name, old in then.items():
         key, new = section + name, now.get(name, old)
         if key in _CHECKED or (name == "init_from" and section.startswith("tables.")):

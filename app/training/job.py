@@ -34,6 +34,7 @@ class Job:
     run: str
     """Names the run across all of its restarts."""
     settings: dict[str, Any]
+    """The settings that a resumed run may not change, by dotted key."""
     data: list[DataFile]
     train: list[RowGroup]
     eval: list[RowGroup]
@@ -43,19 +44,24 @@ class Job:
     """The size of the checkpoint that the run began from."""
     skipped_rows: int
     copies: list[Copy]
+    """The files that were converted to Parquet for this run."""
     warm_start: WarmStart | None
-    """Until the run has a checkpoint of its own."""
+    """The other run's checkpoint to begin from. None once this run has a checkpoint of its own."""
     last: Manifest | None = None
     """The run's newest checkpoint when the job was prepared."""
     arrived: int = 0
     """How many files of `data.train` are left out, since they arrived after the run began."""
 
     def steps(self, after: int) -> range:
-        """The numbers of all of the run's steps, if it was warm-started `after` that step."""
+        """Return the numbers of all of the run's steps. `after` is the step of its warm start, or 0."""
         return range(after + 1, after + 1 + self.config.train.steps(sum(group.rows for group in self.train)))
 
 
 def prepare_job(config: Config) -> Job:
+    """List and sample the data, build the model once, and check both against the run's last checkpoint.
+
+    Raises InputError for whatever would keep the run from starting or resuming.
+    """
     archive, warm, fitted = Archive(Folder(config.run_dir)), None, Fitted()
     if last := archive.latest():
         check_same_source(config, last)
@@ -106,7 +112,10 @@ def prepare_job(config: Config) -> Job:
 def _name_run(
     archive: Archive, config: Config, settings: dict[str, Any], data: list[DataFile], warm: WarmStart | None
 ) -> str:
-    """With no checkpoint yet, it is the same run as the last one here only if it computes the same steps."""
+    """Return an id for a run that has no checkpoint yet.
+
+    It keeps the id of the folder's last attempt only if that attempt computed the same steps.
+    """
     rules = [repr(config.sparse.embedding_of(table)) for table in config.tables.values()]
     ancestors = warm.manifest.descent.attempts if warm else []
     recipe = [[settings, *ancestors], [file.fingerprint for file in data], rules, repr(config.train)]

@@ -77,6 +77,7 @@ class Learner:
         return logits
 
     def set_training(self, training: bool) -> None:
+        """Put the dense model in training or evaluation mode."""
         if self.dense:
             self.dense.model.train(training)
 

@@ -12,11 +12,12 @@ from ..config import Config
 
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    """Return the model's batch normalisation layers."""
     return [module for module in model.modules() if isinstance(module, _BatchNorm)]
 
 
 def warn_of_lone_samples(model: nn.Module, config: Config) -> None:
-    """Warns if whole steps have such micro-batches too."""
+    """Warn if the model has batch normalisation, and even full steps have micro-batches of one sample."""
     if batch_norms(model) and config.train.batch_size < 2 * config.micro_batches:
         logging.getLogger(__name__).warning(
             "Some micro-batches of every step have one sample, from which BatchNorm learns no statistics. "
@@ -27,7 +28,10 @@ def warn_of_lone_samples(model: nn.Module, config: Config) -> None:
 
 @contextmanager
 def taking_one_sample(layers: list[_BatchNorm]) -> Iterator[None]:
-    """A layer that gets one value for each channel normalises it as in evaluation, and leaves its statistics alone."""
+    """Let these layers take a batch of one sample within the block.
+
+    A layer that gets one value for each channel normalises it as in evaluation, and leaves its statistics alone.
+    """
 
     def before(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         if inputs and inputs[0].numel() == inputs[0].shape[1]:

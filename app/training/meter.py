@@ -29,7 +29,10 @@ class _Reading(NamedTuple):
 
 
 class Meter:
-    """Totals go on from `before`. Times and rates are this attempt's."""
+    """Counts a rank's steps, samples, losses and stage times, and emits them as `Progress`.
+
+    Totals go on from `before`, the history of earlier attempts. Times and rates cover only this attempt.
+    """
 
     def __init__(
         self,
@@ -47,14 +50,16 @@ class Meter:
         self._losses, self._unreported = deque(before.losses, _KEPT_LOSSES), list[float]()
 
     def start(self, steps: int) -> None:
+        """Start the clock. `steps` is the number of the run's last step."""
         self._steps = steps
         self._started = self._warm = self._reported = self._read()
 
     def is_due(self) -> bool:
-        """Only the first rank looks at the clock. The others learn its answer from the step's all-reduce."""
+        """Return whether it is time to report. Only the first rank decides; the step's all-reduce tells the rest."""
         return self._process_group.rank == 0 and time.perf_counter() - self._reported.clock >= self._interval
 
     def record(self, samples: int, loss: float, report: bool) -> None:
+        """Count a finished step. With `report`, it also emits the progress, and is a collective."""
         self.step += 1
         self._samples += samples
         self._losses.append(loss)
@@ -71,11 +76,14 @@ class Meter:
             self._unreported = []
 
     def history(self) -> History:
-        """A collective."""
+        """Return the run's totals so far, as a checkpoint stores them. It is a collective."""
         return History(self.step, self._samples, self._rate, list(self._losses), self._totals())
 
     def since_warm_up(self) -> tuple[Times, dict[str, Counts]]:
-        """A collective. Up to the last step, which is always reported. There are no times if none was trained."""
+        """Return each rank's stage times and each table's counts, from the warm-up to the last report.
+
+        It is a collective. The last step is always reported. Both are empty if no step was trained.
+        """
         first, last = self._warm, self._reported
         if last.samples <= first.samples:
             return [], {}
@@ -86,6 +94,7 @@ class Meter:
         return _Reading(time.perf_counter(), self._samples, stages, self._shard.counters())
 
     def _times(self, own: np.ndarray) -> Times:
+        """Gather every rank's seconds in each stage."""
         every = np.zeros((self._process_group.size, len(STAGES)))
         every[self._process_group.rank] = own
         return [
@@ -94,12 +103,14 @@ class Meter:
         ]
 
     def _tables(self, own: np.ndarray) -> dict[str, Counts]:
+        """Sum each table's counters over the ranks."""
         sums = self._process_group.all_reduce(torch.from_numpy(own)).T.tolist()
         return {
             name: dict(zip(COUNTERS, row, strict=True)) for name, row in zip(self._config.tables, sums, strict=True)
         }
 
     def _totals(self) -> dict[str, Counts]:
+        """Return each table's counts over all ranks and all attempts."""
         tables = self._tables(self._shard.counters())
         for name, counts in tables.items():
             for key, earlier in self._before.tables.get(name, {}).items():

@@ -28,6 +28,10 @@ from .trainer import Trainer
 
 @contextmanager
 def open_trainer(job: Job, world: World, device: torch.device, host: TrainerHooks) -> Iterator[Trainer]:
+    """Plan the sharding, and yield this rank's trainer. Every rank must enter it.
+
+    Leaving it closes the shard and the world, and deletes the shard's scratch folder.
+    """
     config, rank = job.config, world.rank
     with closing(world), _explaining_out_of_memory(config), ExitStack() as stack:
         with world.stopwatch.stage("start"):
@@ -57,7 +61,7 @@ def _explaining_out_of_memory(config: Config) -> Iterator[None]:
 
 
 def _plan(job: Job, world: World, device: torch.device) -> tuple[Forecast, list[Machine]]:
-    """A collective. Every rank works out the same plan, and the first checks that it fits."""
+    """Work out the same plan on every rank, as a collective. All raise InputError if it does not fit."""
     process_group = ProcessGroup(world, "plan")
     here = Machine.here(world.host, job.config.scratch_dir if world.rank >= world.first_shard else None, device)
     machines = [Machine(**fields) for fields in process_group.all_gather_object(dataclasses.asdict(here))]
@@ -72,7 +76,10 @@ def _plan(job: Job, world: World, device: torch.device) -> tuple[Forecast, list[
 
 
 def finish(trainer: Trainer, job: Job) -> Summary:
-    """Evaluates, or goes back to the best checkpoint. A collective, and the first rank's summary is the whole one."""
+    """Evaluate the model, or go back to its best checkpoint, and return the run's summary.
+
+    It is a collective. Only the first rank's summary is complete.
+    """
     best, sizes = trainer.stopping.best, trainer.checkpointer.world_sizes
     times, tables = trainer.meter.since_warm_up()
     diagnosis = diagnose(job, trainer.outlook, times, tables, any(trainer.world.gpus)) if trainer.outlook else None
@@ -97,7 +104,7 @@ def finish(trainer: Trainer, job: Job) -> Summary:
 
 
 def run_job(job: Job, world: World, device: torch.device, host: TrainerHooks) -> None:
-    """Emits a summary, unless it is asked to stop."""
+    """Train a job on this rank. The first rank then emits the summary, unless the run was asked to stop."""
     with open_trainer(job, world, device, host) as trainer:
         if trainer.train():
             summary = finish(trainer, job)

@@ -15,7 +15,7 @@ from ..system.streams import Event, Stream
 
 
 class Totals(NamedTuple):
-    """Sums over all ranks. The flags are the first rank's."""
+    """The numbers that a step sums over all ranks. The three flags are above 0 if the first rank set them."""
 
     loss: Tensor | float
     square: Tensor | float
@@ -34,22 +34,31 @@ class _Pending:
 
 
 class DivergedError(EmbankError):
+    """The loss or the gradients' norm is no longer finite."""
+
     pass
 
 
 class StepResults:
-    """Every rank must have the same `lag`, to act on the flags at the same step."""
+    """Copies each step's totals to the host, and hands them out `lag` steps later.
+
+    Every rank must have the same `lag`, so that all act on the flags at the same step.
+    """
 
     def __init__(self, stream: Stream, lag: int, stopwatch: Stopwatch) -> None:
         self._stream, self._lag, self._stopwatch = stream, lag, stopwatch
         self._pending = deque[_Pending]()
 
     def expect(self, step: int, samples: int, totals: Tensor) -> None:
+        """Start to copy a step's totals from the device, without waiting for them."""
         arriving = self._stream.download(lambda: totals, np.empty(len(totals), np.float32))
         self._pending.append(_Pending(step, samples, arriving, self._stream.record_event()))
 
     def take(self, everything: bool) -> Iterator[tuple[int, Totals]]:
-        """Each step's samples and totals. Once a step asks for a checkpoint, all later ones follow it."""
+        """Yield the sample count and totals of each pending step but the last `lag`, or of `everything`.
+
+        Once a step asks to save or stop, all later steps are yielded too. Raises DivergedError.
+        """
         while len(self._pending) > (0 if everything else self._lag):
             pending = self._pending.popleft()
             with self._stopwatch.waiting_on("device"):

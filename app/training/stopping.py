@@ -7,9 +7,10 @@ from ..errors import InputError
 
 
 class Stopping:
-    """Every rank has the same results, and so makes the same decisions.
+    """Schedules evaluations, and decides on early stopping from their results.
 
-    A run that has gone back to its best checkpoint has results from beyond that step.
+    Every rank has the same results, and so makes the same decisions. `done` is the last step that was trained. A run
+    that has gone back to its best checkpoint has results from beyond that step.
     """
 
     def __init__(self, config: EvalConfig, results: list[dict[str, Any]], steps: range, done: int) -> None:
@@ -18,16 +19,19 @@ class Stopping:
             self.results = [result for result in self.results if result["step"] <= done]
 
     def next_pause(self, done: int) -> int:
-        """The next step that is evaluated, or the last."""
+        """Return the first step after `done` that is evaluated, or else the run's last step."""
         every, last = self._config.every_steps, self._steps[-1]
         return min(done + every - (done + 1 - self._steps[0]) % every, last) if every else last
 
     def evaluates(self, step: int) -> bool:
-        """Without early stopping, the last step is evaluated once it has been saved."""
+        """Return whether the training loop evaluates after this step.
+
+        Without early stopping, the last step is left out: it is evaluated once it has been saved.
+        """
         return step == self.next_pause(step - 1) and (step < self._steps[-1] or self._config.patience is not None)
 
     def add(self, step: int, metrics: dict[str, Any]) -> bool:
-        """Returns whether this step needs a checkpoint, as the best or as the last."""
+        """Record an evaluation. Return whether its step needs a checkpoint, as the best or as the last."""
         if self._config.patience is None:
             return False
         name, best = self._config.metric, self.best
@@ -41,10 +45,12 @@ class Stopping:
 
     @property
     def best(self) -> dict[str, Any] | None:
+        """The best result so far. None without early stopping, or before the first evaluation."""
         return next((result for result in reversed(self.results) if result["best"]), None)
 
     @property
     def is_over(self) -> bool:
+        """Whether early stopping has ended the run: patience ran out, or the last step was evaluated."""
         if not (best := self.best) or self._config.patience is None:
             return False
         worse = len(self.results) - 1 - self.results.index(best)

@@ -17,7 +17,10 @@ _FOLDER = "traces"
 
 
 class Tracer:
-    """`left` has the steps of this attempt. If they are too few for `trace.after_steps`, the last ones are traced."""
+    """A context manager that profiles `trace.steps` steps, and writes this rank's Chrome trace to `run.dir`.
+
+    `left` has the steps of this attempt. If they are too few for `trace.after_steps`, the last steps are traced.
+    """
 
     def __init__(
         self, config: Config, world: World, device: torch.device, left: range, emit: Callable[[Event], None]
@@ -36,6 +39,7 @@ class Tracer:
             self._write(profiler)
 
     def passed(self, step: int) -> None:
+        """Note that this step has been trained, and start or stop the profiler if that is due."""
         self._done = step
         if self._steps and step == self._steps[0] - 1:
             self._start()

@@ -26,13 +26,16 @@ _EXTRA = "one more input"
 _TRIAL_SAMPLES = 8
 
 Names = list[tuple[str, int]]
-"""Of the model's inputs or outputs, in order, each with its width."""
+"""The names of the model's inputs or outputs, in order, each with its width."""
 
 log = logging.getLogger(__name__)
 
 
 def weights_to_start_anew(model: nn.Module, config: Config, warm: WarmStart) -> list[str]:
-    """Returns their names in the model's state dict, and warns of them. `config` is in the stored order."""
+    """Return the state dict keys that cannot be taken from the warm start, and warn of them.
+
+    The other weights are loaded into `model`. `config` must be in the checkpoint's stored order.
+    """
     finders = {"data.dense": _tied_to_dense, "the features": _tied_to_features, "data.label": _tied_to_labels}
     now, then, tied = _names_in_config(config), _names_in_checkpoint(warm.manifest), set[str]()
     for (what, find), new, old in zip(finders.items(), now, then, strict=True):
@@ -50,6 +53,7 @@ def weights_to_start_anew(model: nn.Module, config: Config, warm: WarmStart) -> 
 
 
 def _names_in_config(config: Config) -> tuple[Names, Names, Names]:
+    """Return the dense columns, the features and the labels."""
     dense = [(name, config.fitted.widths.get(name, 1)) for name in config.data.dense]
     features = [(feature.key, feature.table.dim) for feature in config.features]
     return dense, features, [(name, 1) for name in config.data.labels]
@@ -68,6 +72,8 @@ def _names_in_checkpoint(manifest: Manifest) -> tuple[Names, Names, Names]:
 
 
 def _change(new: Names, old: Names) -> str:
+    """Describe how a list of names has changed, as in "it adds 'age' and drops 'city'"."""
+
     def only(these: Names, others: Names) -> str:
         return ", ".join(repr(name) for name, width in these if (name, width) not in others)
 
@@ -76,17 +82,19 @@ def _change(new: Names, old: Names) -> str:
 
 
 def _tied_to_dense(model: nn.Module, config: Config) -> set[str]:
+    """Return the weights that depend on which dense columns there are."""
     return _reshaped_in(model, replace(config, data=replace(config.data, dense=[*config.data.dense, _EXTRA])))
 
 
 def _tied_to_features(model: nn.Module, config: Config) -> set[str]:
+    """Return the weights that depend on which features there are."""
     narrowest = min(config.tables.values(), key=lambda table: table.dim)  # If any is projected, this one is.
     extra = {_EXTRA: replace(narrowest, features=[_EXTRA], weights={})}
     return _reshaped_in(model, replace(config, tables=config.tables | extra))
 
 
 def _reshaped_in(model: nn.Module, wider: Config) -> set[str]:
-    """The weights that have another shape with one more input, and those of any list of layers that then grows."""
+    """Return the weights whose shape differs in the `wider` model, and those of any list of layers that grows."""
     try:
         other = build_model(wider).state_dict()
     except InputError:  # The model is written for exactly these inputs.
@@ -105,7 +113,7 @@ def _without_numbers(names: Iterable[str]) -> list[str]:
 
 
 def _tied_to_labels(model: nn.Module, config: Config) -> set[str]:
-    """The weights in which some number serves one label and not another. A single label has no position."""
+    """Return the weights in which some number serves one label and not another. A single label has none."""
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     if len(config.data.labels) == 1 or not trained:
         return set()
