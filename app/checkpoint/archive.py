@@ -36,6 +36,7 @@ class Archive:
         self._failures = Failures()
 
     def attempts(self) -> list[Attempt]:
+        """Return every attempt that has begun in this folder, oldest first."""
         matches = (re.fullmatch(r"attempts/(\d+)-(\w+)-(\d+)", name) for name in self.folder.names("attempts"))
         return [Attempt(int(match[1]), match[2], int(match[3])) for match in matches if match]
 
@@ -56,6 +57,7 @@ class Archive:
         return [name for name in self.folder.names("checkpoints") if re.fullmatch(r".*/\d+-step-\d+\.json", name)]
 
     def manifest(self, name: str) -> Manifest:
+        """Read and check the manifest of this name. Raises DamageError if it is not valid."""
         return Manifest.decode(self.folder.read(name), name, self.folder.show(name))
 
     def latest(self) -> Manifest | None:

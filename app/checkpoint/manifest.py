@@ -174,6 +174,7 @@ class Manifest:
         return sum(file.bytes for file in own)
 
     def encode(self) -> bytes:
+        """Return the manifest's file: JSON, with the format's version and a checksum."""
         body = dataclasses.asdict(self)
         return json.dumps({"version": VERSION, "sha256": _digest(body), "checkpoint": body}).encode()
 

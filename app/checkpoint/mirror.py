@@ -15,7 +15,7 @@ class Mirror:
         (path / "files").mkdir(exist_ok=True)
 
     def add(self, source: Folder, name: str, content: memoryview | None = None) -> None:
-        """Link the file where that is possible. Otherwise copies it, from `content` if that is given."""
+        """Link the file where that is possible. Otherwise copy it, from `content` if that is given."""
         if not source.remote:
             try:
                 os.link(source.path(name), self.folder.path(name))

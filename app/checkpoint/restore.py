@@ -50,6 +50,7 @@ class SavedRows:
 
     @contextmanager
     def explaining_damage(self) -> Iterator[None]:
+        """Turn a DamageError in the block into a StorageError with the message of `explain`."""
         try:
             yield
         except DamageError as damage:

@@ -92,6 +92,7 @@ def check_settings(now: dict[str, Any], then: dict[str, Any], run_dir: str) -> N
 
 
 def labels_of(settings: dict[str, Any]) -> list[str]:
+    """Return the label columns in a checkpoint's settings, which store a single label without a list."""
     return _as_list(settings["data.label"])
 
 

@@ -37,6 +37,7 @@ class Lineage:
     name: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex[:16])
 
     def descent_at(self, step: int) -> Ancestry:
+        """Return the ancestry to store in this attempt's checkpoint of `step`."""
         before = self.descent
         return dataclasses.replace(
             before,
@@ -69,6 +70,7 @@ class Saver:
         return self._saving is not None
 
     def wait(self) -> None:
+        """Block until the save that is under way, if any, has ended. Raise what that save raised."""
         if self._saving is not None:
             self._saving.result()
             self._saving = None

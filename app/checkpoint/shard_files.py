@@ -41,6 +41,7 @@ def expired_at(step: int, tables: Mapping[str, TableConfig], before: Mapping[str
 
 
 def describe_whole(name: str, content: bytes) -> WholeFile:
+    """Return the manifest's entry for a file of this name and content."""
     return WholeFile(name, len(content), hashlib.sha256(content).hexdigest())
 
 

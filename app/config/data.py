@@ -84,12 +84,15 @@ class DataConfig:
         return [self.label] if isinstance(self.label, str) else self.label
 
     def threshold_of(self, label: str) -> float | None:
+        """Return this label's `label_threshold`, which may be given for all labels or for each."""
         return self.label_threshold.get(label) if isinstance(self.label_threshold, dict) else self.label_threshold
 
     def positive_of(self, label: str) -> str | None:
+        """Return this label's `positive_label`, which may be given for all labels or for each."""
         return self.positive_label.get(label) if isinstance(self.positive_label, dict) else self.positive_label
 
     def separator_of(self, column: str) -> str | None:
+        """Return this column's `list_separator`, which may be given for all columns or for each."""
         return self.list_separator.get(column) if isinstance(self.list_separator, dict) else self.list_separator
 
     def transforms_of(self, column: str) -> list[str]:

@@ -23,6 +23,7 @@ class Limits:
     below: float | None = None
 
     def allow(self, number: float) -> bool:
+        """Return whether the number is within all of the bounds."""
         return (
             (self.least is None or number >= self.least)
             and (self.above is None or number > self.above)

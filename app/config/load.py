@@ -19,6 +19,10 @@ MAX_CONFIG_BYTES = 2**20
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Read a YAML file, and return its checked config. Raises InputError, which names the file.
+
+    `overrides` are as for `build_config`. Without a `run.dir`, `shop.yaml` trains in `runs/shop`.
+    """
     try:
         with path.open("rb") as file:
             text = file.read(MAX_CONFIG_BYTES + 1)
@@ -39,6 +43,10 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def build_config(tree: dict[str, Any], overrides: Sequence[str] = (), name: str = "run") -> Config:
+    """Return the checked config for nested dicts, as YAML gives them. Raises InputError, which names the key.
+
+    Each override is a dotted key and a YAML value, as in `train.epochs=2`. The default `run.dir` is `runs/NAME`.
+    """
     for override in overrides:
         dotted, equals, text = override.partition("=")
         if not equals or not dotted:

@@ -33,6 +33,7 @@ def _row(key: str, field: Field) -> str:
 
 
 def render() -> str:
+    """Return the reference of all config keys, as Markdown."""
     lines = [_INTRODUCTION]
     for section, entries in itertools.groupby(settings(), lambda entry: entry[0].rpartition(".")[0]):
         lines += [f"## {section}", "| key | value | default | meaning |", "| --- | --- | --- | --- |"]

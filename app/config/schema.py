@@ -17,6 +17,8 @@ from .tables import EmbeddingConfig, Feature, RowType, TableConfig
 
 @dataclass(frozen=True)
 class RunConfig:
+    """The `run` section: the run's folder, its seed and its warm start."""
+
     dir: Location | None = setting("Checkpoints and results. Default: `runs/NAME`, after the config file.", None)
     seed: int = setting("Decides the shuffle, the first weights and dropout.", 0, least=0, below=2**63)
     warm_start: Location | None = setting("Begin with the tables, model and optimizer state of this run.", None)
@@ -24,12 +26,16 @@ class RunConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The `model` section: the dense model's class, and its arguments."""
+
     name: str = setting("`dlrm`, `dcn_v2`, `deepfm`, or `my_module:MyModel` from the working directory.", "dlrm")
     options: dict[str, Any] = setting("Keyword arguments for the model.", {})
 
 
 @dataclass(frozen=True)
 class TrainConfig:
+    """The `train` section: the size and number of steps, and the dense model's optimizer."""
+
     batch_size: int = setting("Samples per step, over all workers.", 2048, least=1)
     accumulation_steps: int = setting(
         "Micro-batches per worker per step, at the most workers.", 1, least=1, most=65_536
@@ -50,13 +56,15 @@ class TrainConfig:
     schedule: Schedule = field(default_factory=Schedule)
 
     def steps(self, samples: int) -> int:
-        """How many the run takes, with this many samples in an epoch."""
+        """Return how many steps the run takes, with this many samples in an epoch."""
         steps = -(-samples // self.batch_size) * self.epochs
         return min(steps, self.max_steps or steps)
 
 
 @dataclass(frozen=True)
 class EvalConfig:
+    """The `eval` section: evaluation during training, and early stopping."""
+
     every_steps: int | None = setting("Evaluate after every so many steps, and not only at the end.", None, least=1)
     patience: int | None = setting(
         "Stop after so many evaluations in a row without a new best. The run ends at its best checkpoint.",
@@ -67,6 +75,7 @@ class EvalConfig:
     min_gain: float = setting("A new best must be better by more than this.", 0.0, least=0)
 
     def check(self, data: DataConfig) -> None:
+        """Raise InputError if a setting needs another, here or in `data`, that is not set."""
         if self.every_steps and not (data.eval or data.holdout):
             raise InputError("eval.every_steps needs data to evaluate on. Set data.eval or data.holdout.")
         if self.patience and not self.every_steps:
@@ -79,6 +88,8 @@ class EvalConfig:
 
 @dataclass(frozen=True)
 class ClusterConfig:
+    """The `cluster` section: the workers and shard actors, and their resources."""
+
     workers: list[int] = setting("Ray Train workers: a number, or `[min, max]` to be elastic.", [1], least=1, most=1024)
     shard_actors: int = setting("0: each worker hosts a shard. N: N actors of their own do.", 0, least=0, most=1024)
     shard_resources: dict[str, float] = setting("Ray resources that each shard actor takes, such as `{ssd: 1}`.", {})
@@ -118,6 +129,8 @@ class ClusterConfig:
 
 @dataclass(frozen=True)
 class CheckpointConfig:
+    """The `checkpoint` section: how often to save, and how many checkpoints to keep."""
+
     every_steps: int | None = setting("Save at every multiple of this step.", None, least=1)
     every_seconds: float | None = setting("Save this long after the last save. The last step always is.", 300, above=0)
     keep: int = setting("Checkpoints to keep.", 2, least=1)
@@ -125,6 +138,8 @@ class CheckpointConfig:
 
 @dataclass(frozen=True)
 class MlflowConfig:
+    """The `mlflow` section: where and how often metrics are logged."""
+
     tracking_uri: str | None = setting(
         "Default: `MLFLOW_TRACKING_URI`, else `mlflow.db` in the working directory "
         "(in `run.dir` when the working directory is a Ray job's copy).",
@@ -140,6 +155,8 @@ class MlflowConfig:
 
 @dataclass(frozen=True)
 class TraceConfig:
+    """The `trace` section: which steps torch's profiler records."""
+
     steps: int = setting(
         "Steps that each rank records with torch's profiler, to `run.dir/traces`.", 0, least=0, most=100
     )
@@ -148,6 +165,11 @@ class TraceConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """A run's whole config: a field for each section, and what was `fitted` to the data.
+
+    Making one checks the rules that span sections. Code that needs one section should take that section.
+    """
+
     run: RunConfig = field(default_factory=RunConfig)
     data: DataConfig
     tables: dict[str, TableConfig]
@@ -182,19 +204,22 @@ class Config:
 
     @property
     def features(self) -> list[Feature]:
+        """Every table's features, in the order in which the model takes them."""
         return self.sparse.features
 
     @property
     def dense_dim(self) -> int:
+        """The width of the model's dense input. A vector column counts as its fitted width."""
         return sum(self.fitted.widths.get(name, 1) for name in self.data.dense)
 
     @property
     def micro_batches(self) -> int:
+        """How many micro-batches a step has over all workers. It stays the same when workers are lost."""
         return self.cluster.max_workers * self.train.accumulation_steps
 
     @property
     def logging_seconds(self) -> float:
-        """MLflow spends about 2 ms of CPU on a table's points."""
+        """The time between reports to MLflow. The default grows with the tables, at about 2 ms of CPU each."""
         given = self.mlflow.every_seconds
         return max(5, len(self.tables) / 5) if given is None else given
 
@@ -205,4 +230,5 @@ class Config:
 
     @property
     def scratch_dir(self) -> str:
+        """The local folder in which shards keep their rows."""
         return self.storage.dir or ("/var/tmp" if is_uri(self.run_dir) else self.run_dir)

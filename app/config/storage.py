@@ -9,6 +9,8 @@ from .fields import Location, Size, setting
 
 @dataclass(frozen=True)
 class StorageConfig:
+    """The `storage` section: the caches, the SSD tier and prefetching."""
+
     dir: Location | None = setting(
         "A path for scratch on each node's SSD. Default: `run.dir`, or `/var/tmp` if that is a URI.", None
     )

@@ -15,6 +15,8 @@ LARGEST_WEIGHT = {"float32": (2**24 - 1) * 2.0**104, "float16": 65504.0, "bfloat
 
 @dataclass(frozen=True)
 class TableConfig:
+    """One entry of the `tables` section, like TorchRec's `EmbeddingBagConfig`."""
+
     dim: int = setting("The width of a row.", least=1, most=4096)
     features: list[str] = setting("Id columns: integers or strings, one or a list, nulls allowed.")
     weights: dict[str, str] = setting("For a feature, the column that holds a weight for each id.", {})
@@ -43,6 +45,7 @@ class TableConfig:
     dtype: RowType | None = setting("In place of `embedding.dtype`.", None)
 
     def check(self, key: str) -> None:
+        """Raise InputError if the settings contradict each other. `key` is the table's, as in `tables.item`."""
         if not self.features:
             raise InputError(f"{key}.features is empty. List the id columns that feed this table.")
         refuse_repeats(f"{key}.features", self.features)
@@ -69,6 +72,8 @@ class TableConfig:
 
 @dataclass(frozen=True)
 class EmbeddingConfig:
+    """The `embedding` section: how rows are initialised, stored and updated, unless their table says otherwise."""
+
     optimizer: RowOptimizer = setting("How rows are updated.", "rowwise_adagrad")
     lr: float = setting("The rows' learning rate.", 0.05, least=0)
     weight_decay: float = setting("Each step shrinks the rows that it uses by `lr` times this.", 0.0, least=0)

@@ -77,11 +77,13 @@ class Jagged:
 
     @staticmethod
     def from_arrays(arrays: Sequence[np.ndarray], samples: int, features: int) -> "Jagged":
+        """Rebuild bags from the result of `arrays()`, whose lengths may have been flattened."""
         lengths, values, *weights = arrays
         return Jagged(lengths.reshape(samples, features), values, weights[0] if weights else None)
 
     @staticmethod
     def concat(parts: Sequence["Jagged"]) -> "Jagged":
+        """Join the samples of several parts, in order. A single part is returned without a copy."""
         if len(parts) == 1:
             return parts[0]
         arrays = [np.concatenate(same) for same in zip(*(part.arrays() for part in parts), strict=True)]
@@ -125,6 +127,7 @@ class Batch:
 
     @staticmethod
     def concat(parts: Sequence["Batch"]) -> "Batch":
+        """Join the samples of several batches, in order. A single batch is returned without a copy."""
         if len(parts) == 1:
             return parts[0]
         return parts[0].from_arrays([np.concatenate(same) for same in zip(*map(Batch.arrays, parts), strict=True)])

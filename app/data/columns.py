@@ -24,16 +24,18 @@ _UNREADABLE = b"embank.unreadable"
 
 @dataclass(frozen=True)
 class Column:
+    """A column that a setting asks for, and the role in which its cells are read."""
+
     name: str
     key: str
-    """The setting that asks for it."""
+    """The setting that asks for the column, such as `data.label`. Errors name it."""
     role: Role
     optional: bool = False
     cell_rule: int = CELL_RULE
 
     @property
     def field(self) -> str:
-        """Text is tidied for its role, so a column that has two is read twice."""
+        """The column's key in `Records`. Text is tidied for its role, so a column with two roles is read twice."""
         return f"{self.role}:{self.name}"
 
     def may_mean_whole_vector(self, route: Sequence[str]) -> bool:
@@ -45,11 +47,12 @@ class Column:
 
 
 def loosely(name: str) -> str:
+    """Return a column's name without the differences that matching ignores: `User_ID` becomes `user id`."""
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip("# \ufeff")
 
 
 class Names:
-    """A file's column names. One that differs in letter case, spaces, `_` or `-` will do if there is no exact one."""
+    """Finds columns among a file's names. If none is exact, one may differ in letter case, spaces, `_` or `-`."""
 
     def __init__(self, path: str, names: Iterable[str]) -> None:
         self._path, self._names = path, list(names)
@@ -58,16 +61,21 @@ class Names:
             self._alike.setdefault(loosely(name), []).append(at)
 
     def alike(self, column: Column) -> list[int]:
+        """Return the positions of the names that match the column: the exact ones, or else the loose ones."""
         alike = self._alike.get(loosely(column.name), [])
         return [at for at in alike if self._names[at] == column.name] or alike
 
     def find(self, column: Column) -> int | None:
+        """Return the column's position, or None if it is absent. Raises InputError if several names match."""
         if len(matches := self.alike(column)) > 1:
             raise InputError(f"{column.key}: {self._path} has several columns named {column.name!r}. Keep one.")
         return matches[0] if matches else None
 
     def require(self, column: Column, hint: str = "") -> int | None:
-        """None if the column is optional or in the path."""
+        """Return the column's position. An absent column raises InputError, which ends with `hint`.
+
+        It returns None instead if the column is optional, or is a partition in the file's path.
+        """
         at = self.find(column)
         if at is None and not column.optional and partition(self._path, column) is None:
             names = [*self._names, *partitions(self._path)]
@@ -80,7 +88,10 @@ class Names:
 
 
 def partitions(path: str) -> dict[str, str | None]:
-    """Hive's `key=value` folders. Their names are percent-encoded, and in a URI they are so once more."""
+    """Return the values of a path's Hive partitions: `day=3/a.csv` gives `{"day": "3"}`.
+
+    Their folders' names are percent-encoded, and in a URI they are encoded once more.
+    """
     folders = (unquote(path.partition("?")[0]) if is_uri(path) else path).split("/")[:-1]
     pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
     meanings = {"__HIVE_DEFAULT_PARTITION__": None, "true": "1", "false": "0", "True": "1", "False": "0"}
@@ -88,13 +99,17 @@ def partitions(path: str) -> dict[str, str | None]:
 
 
 def partition(path: str, column: Column) -> pa.Scalar | None:
+    """Return the value that a path's Hive partitions give this column, or None if they do not name it."""
     values = partitions(path)
     at = Names(path, values).find(column) if values else None
     return None if at is None else pa.scalar(list(values.values())[at], pa.string())
 
 
 def leaves(fields: Iterable[pa.Field]) -> Iterator[tuple[tuple[str, ...], pa.DataType]]:
-    """Each column and each field of a struct, with the names that lead to it. A list of structs is a list for each."""
+    """Yield the route and type of each column, and of each field of a struct.
+
+    A route is the names that lead to a field, such as `("user", "id")`. A list of structs gives a list for each field.
+    """
     for field in fields:
         yield (field.name,), field.type
         inner = field.type.value_type if is_list(field.type) else field.type
@@ -110,11 +125,15 @@ def unreadable_field(name: str, problem: str, row: int | None = None) -> pa.Fiel
 
 
 def is_unreadable(field: pa.Field) -> bool:
+    """Return whether the field was made by `unreadable_field`."""
     return _UNREADABLE in (field.metadata or {})
 
 
 def find_routes(path: str, schema: pa.Schema, columns: Sequence[Column]) -> dict[str, tuple[str, ...]]:
-    """For each column that a typed file holds, by its `field`."""
+    """Return the route to each of these columns that a typed file holds, by the column's `field`.
+
+    Raises InputError if a column that is required is missing, or has a type that its role cannot read.
+    """
     found, routes = list(leaves(schema)), {}
     names = Names(path, (".".join(route) for route, _ in found))
     for column in columns:
@@ -138,6 +157,8 @@ def find_routes(path: str, schema: pa.Schema, columns: Sequence[Column]) -> dict
 
 
 def follow(batch: pa.RecordBatch, route: Sequence[str]) -> pa.Array:
+    """Return the array at a route that `find_routes` gave."""
+
     def inside(array: pa.Array, names: Sequence[str]) -> pa.Array:
         if not names:
             return array

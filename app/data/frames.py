@@ -13,7 +13,7 @@ _ROWS = 4096
 
 
 def records_in(table: pa.Table, columns: Sequence[Column]) -> Iterator[Records]:
-    """Yields the table's rows in order, a few thousand at a time."""
+    """Yield the table's rows in order, a few thousand at a time."""
     routes = find_routes(_NAME, table.schema, columns)
     at = 0
     for batch in filter(len, table.to_batches(_ROWS)):

@@ -24,6 +24,8 @@ class Piece:
 
 @dataclass(frozen=True)
 class Window:
+    """A shuffle buffer: the pieces of row groups whose samples are mixed together. Without a seed, none move."""
+
     pieces: list[Piece]
     seed: int | None
 
@@ -32,12 +34,16 @@ class Window:
         return sum(piece.rows for piece in self.pieces)
 
     def order(self) -> np.ndarray:
-        """The window's samples, as positions in the pieces laid end to end."""
+        """Return the order of the window's samples, as positions in the pieces laid end to end."""
         return np.arange(self.samples) if self.seed is None else permutation(self.samples, self.seed)
 
 
 def windows(groups: Sequence[RowGroup], size: int, streams: int, shuffle_seed: int | None) -> Iterator[Window]:
-    """One epoch. Shuffled row groups are dealt into streams, and each window mixes a stretch of each."""
+    """Yield one epoch's windows, of up to `size` samples each.
+
+    Shuffled row groups are dealt into `streams`, and each window mixes a stretch of every stream. Without a
+    `shuffle_seed`, the samples keep the order of the files.
+    """
     if shuffle_seed is None:
         streams = 1
     else:
@@ -71,13 +77,15 @@ def _draw(queue: deque[tuple[int, int]], groups: Sequence[RowGroup], wanted: int
 class MicroBatchLayout:
     """How a step's samples divide into micro-batches, which are dealt to ranks in turn.
 
-    A round is one micro-batch on each rank, so it is a contiguous range of the step's samples.
+    The argument `micro_batch` counts within a rank. All ranks' micro-batches of one number run together, and make up a
+    contiguous range of the step's samples.
     """
 
-    sizes: np.ndarray  # [rounds, ranks]
+    sizes: np.ndarray  # [micro-batches, ranks]
 
     @staticmethod
     def of(samples: int, micro_batches: int, trainers: int, shard_actors: int = 0) -> "MicroBatchLayout":
+        """Divide a step's samples evenly into `micro_batches` in all. Shard actors get no samples."""
         sizes = np.zeros(-(-micro_batches // trainers) * trainers, np.int64)
         sizes[:micro_batches] = samples // micro_batches
         sizes[: samples % micro_batches] += 1
@@ -90,15 +98,17 @@ class MicroBatchLayout:
 
     @property
     def num_micro_batches(self) -> int:
+        """How many micro-batches each rank runs. Some of a rank's may be empty."""
         return len(self.sizes)
 
     def rank_of_samples(self) -> np.ndarray:
+        """Return the rank that trains on each of the step's samples: [samples]."""
         return np.repeat(np.arange(self.sizes.size) % self.sizes.shape[1], self.sizes.ravel())
 
     def range_in_step(self, micro_batch: int) -> tuple[int, int]:
-        """The round's range among all of the step's samples."""
+        """Return the start and stop, among the step's samples, of all ranks' micro-batches of this number."""
         return int(self.sizes[:micro_batch].sum()), int(self.sizes[: micro_batch + 1].sum())
 
     def range_in_local_batch(self, micro_batch: int, rank: int) -> tuple[int, int]:
-        """The range of the round's micro-batch among one rank's samples."""
+        """Return the start and stop of a rank's micro-batch among that rank's own samples."""
         return int(self.sizes[:micro_batch, rank].sum()), int(self.sizes[: micro_batch + 1, rank].sum())

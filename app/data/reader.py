@@ -1,4 +1,4 @@
-"""Reads a rank's share of each step. One rank decodes a row group, and an all-to-all deals its samples."""
+"""Reads a rank's part of each step. One rank decodes a row group, and an all-to-all deals its samples."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -52,6 +52,7 @@ class _OpenGroup:
             pass
 
     def take(self, rows: int) -> Iterator[Records]:
+        """Yield the group's next `rows` rows, in one or more parts."""
         while rows:
             self._left = self._left or next(self._pieces)
             taken, self._left = self._left.slice(0, rows), self._left.slice(rows)
@@ -60,6 +61,12 @@ class _OpenGroup:
 
 
 class Reader:
+    """The data loader: iterating yields this rank's `LocalBatch` for each step.
+
+    Iterating is a collective over `process_group`, which no other thread may use meanwhile. A thread of the reader's
+    own decodes one window ahead.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -70,7 +77,10 @@ class Reader:
         done: int = 0,
         first: int = 0,
     ) -> None:
-        """The steps are numbered from after `first`, and those up to `done` are left out."""
+        """Number the steps from `first + 1`, and skip those up to the step `done`.
+
+        Without `training`, there is one epoch, in the order of the files.
+        """
         self._first, self._done = first, done - first
         self._trainers = process_group.size - config.cluster.shard_actors
         self._config, self._groups, self._process_group = config, groups, process_group
@@ -84,7 +94,7 @@ class Reader:
         self.steps = config.train.steps(self._epoch_samples) if training else self._epoch_steps
 
     def _samples_in(self, steps: int) -> int:
-        """An epoch's last step may be short."""
+        """Return how many samples the first `steps` steps hold. An epoch's last step may be short."""
         epochs, rest = divmod(steps, self._epoch_steps)
         return epochs * self._epoch_samples + rest * self._config.train.batch_size
 
@@ -115,7 +125,7 @@ class Reader:
         return self._process_group.all_reduce(torch.tensor([batch.weights.sum(dtype=np.float64)])).item()
 
     def _windows(self) -> Iterator[tuple[Window, int]]:
-        """The windows that the remaining steps reach, each with how many of its samples are trained already."""
+        """Yield the windows that the remaining steps reach, each with how many of its samples are trained already."""
         data = self._config.data
         start, stop = self._samples_in(self._done), self._samples_in(self.steps)
         first_epoch = self._done // self._epoch_steps
@@ -144,7 +154,7 @@ class Reader:
             del self._open[piece.turn]
 
     def _deal(self, held: Batch, positions: np.ndarray, layout: MicroBatchLayout) -> Batch:
-        """Sends the samples at these positions of the step to the ranks that train on them."""
+        """Send the samples at these positions of the step to the ranks that train on them. Return this rank's."""
         if self._process_group.size == 1:
             return held
         ranks = layout.rank_of_samples()[positions]

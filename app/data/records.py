@@ -46,6 +46,7 @@ class Records:
         return self.arrays[column.field]
 
     def slice(self, start: int, stop: int | None = None) -> "Records":
+        """Return a range of the rows, which keep their numbers in the file."""
         if start == 0 and (stop is None or stop >= len(self)):
             return self
         if start >= len(self):

@@ -21,6 +21,11 @@ _STEPS_RESERVED = 2.5
 
 @dataclass(frozen=True)
 class Bank:
+    """The features whose tables share a row layout, an optimizer and a lifetime, and so one cache and one store.
+
+    It plays the part of one FBGEMM table-batched embedding (TBE) module in TorchRec.
+    """
+
     layout: RowLayout
     embedding: EmbeddingConfig
     frozen: bool
@@ -40,12 +45,13 @@ class Bank:
 
     @property
     def most_rows(self) -> int:
+        """The most slots that the bank could use, given its tables' `rows`."""
         rows = {feature.table_number: feature.table.rows or MAX_SLOTS for feature in self.features}
         return min(sum(rows.values()), MAX_SLOTS)
 
 
 class CacheSize(NamedTuple):
-    """Bytes on one shard."""
+    """The bytes of one shard's cache on its device, and of its host tier."""
 
     device: int
     host: int = 0
@@ -53,13 +59,17 @@ class CacheSize(NamedTuple):
 
 @dataclass(frozen=True)
 class Reuse:
-    """About `rows[table, k]` of a table's rows on one shard are each used by a step with the chance `chances[k]`."""
+    """How often one shard's rows are needed, which decides how the cache is divided among banks.
+
+    About `rows[table, k]` of a table's rows on one shard are each used by a step with the chance `chances[k]`.
+    """
 
     chances: np.ndarray
     rows: np.ndarray
 
 
 def banks_of(config: SparseConfig, replicated: Collection[int] = ()) -> list[Bank]:
+    """Group all features into banks. `replicated` has the numbers of the replicated tables."""
     features: dict[tuple[int, EmbeddingConfig, bool, bool, int | None], list[Feature]] = {}
     for feature in config.features:
         table = feature.table
@@ -72,7 +82,11 @@ def banks_of(config: SparseConfig, replicated: Collection[int] = ()) -> list[Ban
 
 
 def divide_cache(size: int, banks: Sequence[Bank], needed: Sequence[int], reuse: Reuse) -> list[int]:
-    """Slots for each bank: the rows that a step needs, some to prefetch into, then the most reused for their bytes."""
+    """Divide `size` bytes among the banks, and return each bank's number of slots.
+
+    Each bank first gets the rows that a step has `needed`, and some more to prefetch into. The rest goes to the rows
+    that are reused most for their bytes.
+    """
     widths, most = np.array([[bank.layout.row_bytes, bank.most_rows] for bank in banks]).T
     slots = np.array(needed, np.int64)
     spare_steps = (size - widths @ slots) / max(widths @ slots, 1)

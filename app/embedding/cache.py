@@ -63,6 +63,7 @@ class Cache:
         self.resize(0)
 
     def close(self) -> None:
+        """Close the store and free the slots. Rows that are still cached are not written back."""
         self.store.close()
         self.host = None
         self.resize(0)
@@ -102,6 +103,7 @@ class Cache:
         return Admitted(slots, near, evicted, load)
 
     def initialise(self, records: np.ndarray, chosen: np.ndarray) -> None:
+        """Write the first values of the rows at the positions `chosen` into `records`."""
         first = self._initializer.weights(records["table"][chosen], records["id"][chosen], self._layout.dim)
         copy_rows(records["weights"], chosen, narrow(first, self._layout.dtype), None)
 

@@ -8,6 +8,8 @@ from ..kernels.jit import kernel
 
 
 class Initializer:
+    """Makes rows' first values, and the random bits for stochastic rounding. Any thread may call it."""
+
     def __init__(self, config: SparseConfig) -> None:
         self._seeds, self._noise_seeds = (
             np.array([derive_seed(config.seed, purpose, name) for name in config.tables], U64)
@@ -16,11 +18,11 @@ class Initializer:
         self._scale = config.embedding.init_scale
 
     def weights(self, tables: np.ndarray, ids: np.ndarray, dim: int) -> np.ndarray:
-        """The first values, in float32."""
+        """Return the rows' first values, uniform between plus and minus `init_scale`: float32 [rows, dim]."""
         return _uniform(self._seeds[tables] ^ ids.view(U64), dim, self._scale)
 
     def noise(self, tables: np.ndarray, ids: np.ndarray, step: int) -> np.ndarray:
-        """What each row's rounding in this step draws from."""
+        """Return the seed of each row's stochastic rounding in this step: int64 [rows]."""
         return _noise(self._noise_seeds[tables] ^ ids.view(U64), step)
 
 

@@ -108,6 +108,7 @@ class Shard:
         return prefetched
 
     def _pin(self, cache: Cache, rows: Distinct, prefetched: Prefetched) -> np.ndarray:
+        """Pin a step's rows in one cache, start to load those that are missing, and return their slots."""
         slots = cache.tier.slots.find(rows.tables, rows.ids)
         hits, misses = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
         cache.tier.slots.pin(slots[hits])
@@ -272,6 +273,7 @@ class Shard:
         self._cancelled = True
 
     def close(self) -> None:
+        """Wait for the loads under way, and then close the caches and the disk."""
         self._loaders.shutdown()
         for cache in self.caches:
             cache.close()

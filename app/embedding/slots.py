@@ -41,6 +41,7 @@ class Slots:
         self.unpinned -= _pin(self._pins, self._uses, slots)
 
     def unpin(self, slots: np.ndarray) -> None:
+        """Take one pin off each of these slots. A slot without pins may be evicted."""
         self.unpinned += _unpin(self._pins, slots)
 
     def claim(self, tables: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

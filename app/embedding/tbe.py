@@ -30,12 +30,12 @@ def has_fbgemm() -> bool:
 
 
 def cuda_can_pool(rows: Tensor) -> bool:
-    """Its CUDA kernels load four numbers at a time, from aligned addresses."""
+    """Return whether TBE's CUDA kernels can read these rows: they load four numbers at a time, aligned."""
     return rows.shape[1] % 4 == 0 and rows.shape[1] <= _CUDA_MAX_DIM and rows.data_ptr() % 16 == 0
 
 
 def tbe_pool(rows: Tensor, bags: DeviceBags) -> Tensor:
-    """To TBE the cache is one table, whichever tables its slots hold, so one call pools them all."""
+    """Sum each bag's rows with TBE. The cache is one table to TBE, so one call pools all of a bank's tables."""
     count, dim = rows.shape
     ends = torch.arange(2, device=rows.device)  # Made there, since a copy to the device would wait for it.
     return torch.ops.fbgemm.dense_embedding_codegen_lookup_function(

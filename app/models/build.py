@@ -21,7 +21,10 @@ _TRIAL_SAMPLES = 3
 
 
 def build_model(config: Config) -> nn.Module:
-    """On the CPU, so that the first weights are the same for every device."""
+    """Build the dense model, and check it on a trial batch. Raises InputError, which names the model's fault.
+
+    It seeds torch's generator and builds on the CPU, so that the first weights are the same for every device.
+    """
     name, dense_dim, labels = config.model.name, config.dense_dim, len(config.data.labels)
     feature_dims = {feature.key: feature.table.dim for feature in config.features}
     model_class = _BUILT_IN.get(name) or _import_model(name)
@@ -36,7 +39,7 @@ def build_model(config: Config) -> nn.Module:
 
 
 def _try_out(name: str, model: nn.Module, dense_dim: int, feature_dims: dict[str, int], labels: int) -> None:
-    """The trial also gives lazy modules their shapes."""
+    """Run the model on zeros, and check its output's shape. This also gives lazy modules their shapes."""
     pooled = {key: torch.zeros(_TRIAL_SAMPLES, dim) for key, dim in feature_dims.items()}
     with _blaming(name, "failed on a trial batch"), torch.no_grad():
         logits = model.eval()(torch.zeros(_TRIAL_SAMPLES, dense_dim), pooled)
@@ -82,6 +85,7 @@ def _check_options(name: str, model_class: type[nn.Module], config: Config) -> N
 
 @contextmanager
 def _blaming(name: str, what: str) -> Iterator[None]:
+    """Turn any exception in the block into an InputError, with its line in the user's module if there is one."""
     try:
         yield
     except Exception as error:

@@ -29,6 +29,10 @@ def propose_config(
     threshold: float | None,
     encoding: str | None = None,
 ) -> str:
+    """Sample the data at `location`, and return a config that trains on it, as commented YAML.
+
+    The arguments are those of `embank init`. Without `evaluation`, a labelled split beside the data is used, if any.
+    """
     train, beside = find_splits(location)
     locations = [Location(to_location(text)) for text in train]
     data = DataConfig(train=locations, label=list(labels), columns=list(columns), encoding=encoding)
@@ -41,6 +45,7 @@ def propose_config(
 
 
 def save_config(text: str, path: Path) -> None:
+    """Write a config's text. Raises InputError instead of replacing a file that has other content."""
     try:
         if path.exists() and path.read_bytes() not in (b"", text.encode()):
             raise InputError(f"{path} exists, and may hold your changes. Delete it, or give another --output.")
@@ -69,7 +74,7 @@ def _section(proposal: Proposal, tree: dict[str, Any], above: tuple[str, ...]) -
 
 
 def _flow(value: Any) -> str:
-    """Text that is not a plain word is quoted, so that no name can be taken for anything else."""
+    """Return a value as YAML on one line. Text that is not a plain word is quoted, so that it stays text."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_flow(key)}: {_flow(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):

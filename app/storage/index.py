@@ -61,6 +61,7 @@ class Index:
             yield values[values > 0] - 1
 
     def remove(self, tables: np.ndarray, ids: np.ndarray) -> None:
+        """Remove these keys. Absent keys are ignored."""
         self._count -= _remove(self._entries, *as_keys(tables, ids))
 
     def _allocate(self, size: int) -> None:

@@ -123,6 +123,7 @@ class Log(LogReader):
             self._active = None
 
     def delete(self, number: int) -> None:
+        """Delete a segment and its file."""
         self.seal(number)
         segment = self.segments.pop(number)
         self.records -= segment.records

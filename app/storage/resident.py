@@ -34,6 +34,7 @@ class ResidentState:
         self._state[rows], self._steps[rows] = state, steps
 
     def remove(self, tables: np.ndarray, ids: np.ndarray) -> None:
+        """Drop the state of these rows, and keep its memory for others."""
         rows = self._index.get(tables, ids)
         self._index.remove(tables, ids)
         self._free = np.append(self._free, rows[rows >= 0])

@@ -63,4 +63,5 @@ class Background(Iterator[T]):
         self._ready.put(ClosedError())
 
     def join(self, timeout: float | None = None) -> None:
+        """Wait for the thread to end, for up to `timeout` seconds."""
         self._thread.join(timeout)

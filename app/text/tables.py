@@ -14,6 +14,7 @@ def make_table(words: Sequence[str], numbers: Sequence[str]) -> Table:
 
 
 def percent(share: float | None) -> str:
+    """Format a fraction as in "12.5%", and None as "-"."""
     return "-" if share is None else f"{share:.1%}"
 
 

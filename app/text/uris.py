@@ -16,6 +16,7 @@ _PUBLIC_OPTIONS = (
 
 
 def is_uri(location: str) -> bool:
+    """Return whether a location starts with a scheme, as `s3://bucket/key` and `file:///data` do."""
     return re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", location) is not None
 
 

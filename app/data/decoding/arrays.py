@@ -22,15 +22,18 @@ class BadValueError(Exception):
 
 
 def is_list(kind: pa.DataType) -> bool:
+    """Return whether this is any of Arrow's list types, other than a map."""
     return isinstance(kind, _LISTS) and not pa.types.is_map(kind)
 
 
 def is_text(kind: pa.DataType) -> bool:
+    """Return whether this is any of Arrow's string or binary types."""
     plain_text = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), *_VIEWS)
     return kind in plain_text or pa.types.is_fixed_size_binary(kind)
 
 
 def is_time(kind: pa.DataType) -> bool:
+    """Return whether this is a date or timestamp type."""
     return pa.types.is_date(kind) or pa.types.is_timestamp(kind)
 
 
@@ -59,6 +62,7 @@ def plain(array: pa.Array) -> pa.Array:
 
 
 def nulls_of(array: pa.Array) -> np.ndarray:
+    """Return a boolean mask of the array's nulls."""
     return array.is_null().to_numpy(zero_copy_only=False)
 
 

@@ -42,10 +42,12 @@ def has_vector_fields(names: Iterable[str]) -> bool:
 
 
 def is_vector(kind: pa.DataType) -> bool:
+    """Return whether this is the struct in which Spark stores an ML vector."""
     return pa.types.is_struct(kind := unwrapped(kind)) and sorted(kind.names) == sorted(_VECTOR.names)
 
 
 def is_weight_map(kind: pa.DataType) -> bool:
+    """Return whether this is a map that can be read as ids with their weights."""
     if not pa.types.is_map(kind := unwrapped(kind)):
         return False
     return all(is_readable(part) and not is_list(part) for part in (kind.key_type, kind.item_type))

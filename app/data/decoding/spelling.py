@@ -42,6 +42,7 @@ _DATE_LETTERS, _TIME_LETTERS = 10, 19
 
 
 def rounded_id_problem(text: str) -> str:
+    """Return the problem and remedy for an id that matches `ROUNDED_ID`."""
     return f"the id {text!r} may have lost digits. Save the ids in full, as text"
 
 

@@ -50,7 +50,7 @@ def fit_transforms(config: Config, groups: Sequence[RowGroup]) -> Fitted:
 
 
 def _quantiles(numbers: np.ndarray, buckets: Any) -> list[float]:
-    """Each boundary is a value of the data. Ties leave fewer buckets."""
+    """Return the boundaries of equally full buckets. Each is a value of the data, so ties leave fewer buckets."""
     ordered = np.sort(numbers)
     if not len(ordered) or ordered[0] == ordered[-1]:
         return []
@@ -71,6 +71,7 @@ class _Moments:
         self._sums: Any = 0
 
     def add(self, numbers: np.ndarray) -> None:
+        """Add samples, [rows, width]. NaN stands for a null, and is left out."""
         present = ~np.isnan(numbers)
         firsts = numbers[present.argmax(axis=0), np.arange(numbers.shape[1])].astype(np.float64)
         self._origin = np.where(np.isnan(self._origin), firsts, self._origin)

@@ -28,7 +28,7 @@ _FEWEST_TAGS = 20
 
 
 class Objects:
-    """Some rows, each an object. Finding a column costs the same however many other keys there are."""
+    """Finds columns in rows that are JSON objects. A search costs the same however many other keys there are."""
 
     def __init__(self, objects: Sequence[Object]) -> None:
         self._objects = objects
@@ -38,7 +38,7 @@ class Objects:
             self._spellings[loosely(key)].append(key)
 
     def values(self, column: Column) -> list[Any] | None:
-        """Returns each row's value, or None if no row has the key. Rows may spell it in several ways."""
+        """Return each row's value, or None if no row has the key. Rows may spell the key in several ways."""
         routes = list(self._routes(column.name))
         routes = [route for route in routes if ".".join(route) == column.name] or routes
         values = None
@@ -50,10 +50,11 @@ class Objects:
         return values
 
     def are_vectors(self) -> bool:
+        """Return whether the objects have the keys of a Spark vector."""
         return has_vector_fields(self._spellings)
 
     def _routes(self, name: str) -> Iterator[Route]:
-        """A dot may be a part of a key, or lead into an object."""
+        """Yield each route that a dotted name may mean. A dot may be a part of a key, or lead into an object."""
         yield from ((key,) for key in self._spellings.get(loosely(name), []))
         for dot in (at for at, letter in enumerate(name) if letter == "."):
             for key in self._spellings.get(loosely(name[:dot]), []):
@@ -68,7 +69,7 @@ class Objects:
 
 
 def leaf_names(objects: Sequence[Object], depth: int = _DEEPEST) -> list[str]:
-    """Returns the dotted names of all values. A Spark vector is one value, and so is a map of tags to weights."""
+    """Return the dotted names of all values. A Spark vector is one value, and so is a map of tags to weights."""
     by_key: dict[str, list[Any]] = defaultdict(list)
     for key, value in itertools.chain.from_iterable(map(dict.items, objects)):
         by_key[key].append(value)
@@ -99,7 +100,7 @@ def _follow(values: Sequence[Any], route: Sequence[str]) -> list[Any]:
 
 
 def as_cells(column: Column, values: list[Any], separator: str | None, reject: Reject) -> pa.Array:
-    """Returns the values as lists of text, as a CSV file's cells are read."""
+    """Return the values as lists of text, as a CSV file's cells are read. A rejected value becomes null."""
     with suppress(pa.ArrowTypeError, pa.ArrowInvalid, UnicodeError):
         return _lists(values, separator, reject)
     for at, value in enumerate(values):
@@ -112,7 +113,7 @@ def as_cells(column: Column, values: list[Any], separator: str | None, reject: R
 
 
 def _as_cell(value: Any, column: Column) -> list[str | None] | str | None:
-    """A vector or a map becomes its text, in a list so that no separator splits it."""
+    """Return a value as text. A vector or a map becomes JSON, in a list so that no separator splits it."""
     if type(value) is dict and column.cell_rule > 1:
         is_readable = has_vector_fields(value) if column.role == "numbers" else numbers_by_key(value) is not None
         if is_readable:

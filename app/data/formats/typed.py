@@ -64,6 +64,8 @@ def _storable(array: pa.Array) -> pa.Array:
 
 
 class Parquet(TypedSource):
+    """A Parquet file."""
+
     kind = "Parquet"
 
     def schema(self) -> pa.Schema:
@@ -76,6 +78,8 @@ class Parquet(TypedSource):
 
 
 class Orc(TypedSource):
+    """An ORC file."""
+
     kind = "ORC"
 
     def schema(self) -> pa.Schema:
@@ -92,6 +96,8 @@ class Orc(TypedSource):
 
 
 class ArrowFile(TypedSource):
+    """A file in Arrow's IPC file format, also known as Feather."""
+
     kind = "Arrow IPC"
 
     def schema(self) -> pa.Schema:
@@ -106,6 +112,8 @@ class ArrowFile(TypedSource):
 
 
 class ArrowStream(TypedSource):
+    """A file in Arrow's IPC stream format."""
+
     kind = "an Arrow IPC stream"
 
     def schema(self) -> pa.Schema:

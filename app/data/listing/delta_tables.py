@@ -28,6 +28,7 @@ class TableVersion(NamedTuple):
         return f"version {self.number} of the Delta table {self.root}"
 
     def is_at(self, root: str) -> bool:
+        """Return whether the table's folder is `root`, apart from credentials and percent-encoding."""
         return unquote(self.root) == unquote(without_credentials(root).rstrip("/"))
 
     @property
@@ -48,6 +49,7 @@ Versions = Mapping[str, Sequence[Sequence[Any]]]
 
 
 def versions_for(key: str, versions: Versions) -> list[TableVersion]:
+    """Return the table versions that were recorded for the setting `key`."""
     return list(map(TableVersion._make, versions.get(key, [])))
 
 

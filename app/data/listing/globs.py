@@ -41,6 +41,7 @@ class Glob:
         return replace(self, rests=_with_skips(rest if rest[0] == "**" else rest[1:] for rest in fitting))
 
     def matches(self, names: Sequence[str]) -> bool:
+        """Return whether the glob matches the path that these names make up."""
         return functools.reduce(Glob.after, names, self).matched
 
     def _fits(self, name: str, pattern: str) -> bool:

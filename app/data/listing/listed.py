@@ -30,14 +30,17 @@ class ListedFile(str):
 
 
 def part_of(path: str) -> TablePart | None:
+    """Return what a Delta table's log says of a listed file, or None if the file is in no table."""
     return path.part if isinstance(path, ListedFile) else None
 
 
 def seal_of(path: str) -> Seal | None:
+    """Return the seal that a listed file carries, if any."""
     return path.seal if isinstance(path, ListedFile) else None
 
 
 def version_of(path: str) -> TableVersion | None:
+    """Return the version of the Delta table that a file was listed from, if any."""
     return part.table.version if (part := part_of(path)) else None
 
 

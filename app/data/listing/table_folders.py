@@ -22,6 +22,8 @@ MARKS = {
 
 
 class TableFolder(NamedTuple):
+    """The folder of a table in a format such as Delta Lake or Iceberg."""
+
     format: str
     root: str
 
