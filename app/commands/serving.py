@@ -39,7 +39,7 @@ def _location(text: str) -> str:
 
 
 def _output(text: str) -> str:
-    from ..workers.outputs import refuse_if_disposable
+    from ..launching.outputs import refuse_if_disposable
 
     if "://" not in (location := _location(text)):
         refuse_if_disposable("OUT", location, "/mnt/shared/models/first")

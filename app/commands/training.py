@@ -29,9 +29,9 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     from ..config import load_config
 
     loaded = load_config(config, overrides or [])
-    from ..workers import driver
+    from ..api.launchers import train_for_command
 
-    driver.train(loaded)
+    train_for_command(loaded)
 
 
 def demo(overrides: Overrides = None) -> None:

@@ -14,6 +14,8 @@ from .sparse import SparseConfig
 from .storage import StorageConfig
 from .tables import EmbeddingConfig, Feature, RowType, TableConfig
 
+_MOST_ANSWER_SECONDS = 600
+
 
 @dataclass(frozen=True)
 class RunConfig:
@@ -90,7 +92,12 @@ class EvalConfig:
 class ClusterConfig:
     """The `cluster` section: the workers and shard actors, and their resources."""
 
-    workers: list[int] = setting("Ray Train workers: a number, or `[min, max]` to be elastic.", [1], least=1, most=1024)
+    launcher: Literal["auto", "ray", "local"] | None = setting(
+        "`local` trains with one worker and no Ray. `auto` takes it unless the run has more processes, or a cluster to "
+        "join. Default: `ray` for the command, and `auto` for `embank.train`.",
+        None,
+    )
+    workers: list[int] = setting("A number, or `[min, max]` to be elastic.", [1], least=1, most=1024)
     shard_actors: int = setting("0: each worker hosts a shard. N: N actors of their own do.", 0, least=0, most=1024)
     shard_resources: dict[str, float] = setting("Ray resources that each shard actor takes, such as `{ssd: 1}`.", {})
     shard_labels: dict[str, str] = setting("Ray labels that a shard actor's node must have.", {})
@@ -99,7 +106,7 @@ class ClusterConfig:
         "`auto` takes `cuda` when the cluster has a GPU for each of the fewest workers.", "auto"
     )
     cpus_per_worker: float | Literal["auto"] = setting(
-        "A whole number, or a fraction below 1. `auto` shares out the cluster's CPUs.", "auto", least=0.01
+        "They set its threads. A whole number, or a fraction below 1. `auto` shares out the CPUs.", "auto", least=0.01
     )
     timeout_seconds: float = setting(
         "How long to wait for another worker, for `run.dir`'s server, or for machines.", 1800, above=0, most=10**6
@@ -109,6 +116,11 @@ class ClusterConfig:
     def __post_init__(self) -> None:
         if len(self.workers) not in (1, 2) or self.min_workers > self.max_workers:
             raise InputError(f"cluster.workers is {self.workers}. It must be a number, or [min, max].")
+        if self.launcher == "local" and not self.is_one_process:
+            raise InputError(
+                "cluster.launcher is local, which runs one worker and no shard actor. Set it to auto, or set "
+                "cluster.workers=1 and cluster.shard_actors=0."
+            )
         if (self.shard_resources or self.shard_labels) and not self.shard_actors:
             raise InputError("cluster.shard_resources and cluster.shard_labels need cluster.shard_actors above 0.")
         for name, amount in self.shard_resources.items():
@@ -125,6 +137,15 @@ class ClusterConfig:
     @property
     def max_workers(self) -> int:
         return self.workers[-1]
+
+    @property
+    def is_one_process(self) -> bool:
+        return self.max_workers == 1 and not self.shard_actors
+
+    @property
+    def answer_seconds(self) -> float:
+        """How long a process may be silent. A frozen one must be replaced before the wait for it ends the run."""
+        return min(self.timeout_seconds / 2, _MOST_ANSWER_SECONDS)
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ def save_config(text: str, path: Path) -> None:
 def _lines(proposal: Proposal) -> Iterator[str]:
     yield f"# Proposed by `embank init` from {proposal.sampled:,} sampled rows. It trains as it is."
     yield from _section(proposal, proposal.tree, ())
+    yield "cluster: {launcher: auto}  # One worker trains without Ray, unless there is a cluster to join."
     if proposal.left_out:
         yield "# Left out:"
         yield from (f"#   {name!r}: {reason}." for name, reason in proposal.left_out.items())

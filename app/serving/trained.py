@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ from ..checkpoint.folder import Folder
 from ..checkpoint.manifest import Manifest
 from ..checkpoint.pinning import MOST_TRIES, PinnedFolder, RetiredError, copy_files, linked, outrun
 from ..errors import InputError
+from ..models.user_modules import import_model_from
 from ..storage.disk import disk_errors
 from ..storage.scratch import scratch_folder
 from .exports.description import DESCRIPTION, Description
@@ -75,8 +75,8 @@ class Trained:
 
     def find_user_model(self) -> None:
         """A run's is imported from the working directory, as in training. An export brings its own."""
-        if self.manifest and self.working_directory not in sys.path:
-            sys.path.append(self.working_directory)
+        if self.manifest:
+            import_model_from(self.working_directory, self.manifest.settings["model.name"])
 
     @contextmanager
     def as_export(self, scratch: Path) -> Iterator[tuple[Path, Description]]:

@@ -2,12 +2,13 @@
 
 import logging
 import os
+import resource
 import signal
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 
@@ -83,3 +84,21 @@ def restoring(read: Callable[[], Any], write: Callable[[Any], object]) -> Iterat
         yield
     finally:
         write(before)
+
+
+def allow_many_open_files() -> None:
+    """Raise the limit on open files as far as it goes, since each segment of a store holds one."""
+    with suppress(OSError, ValueError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+@contextmanager
+def allowing_many_open_files() -> Iterator[None]:
+    """Raise that limit until the block ends."""
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allow_many_open_files()
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)

@@ -1,1 +1,1 @@
-"""The Ray side: the driver, the cluster and the Ray Train workers."""
+"""The Ray side: the cluster, the Ray Train workers, and the shard and scoring actors."""

@@ -5,29 +5,26 @@ import logging
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import ray
 import torch
 from ray._private.utils import get_num_cpus
+from ray._private.worker import get_dashboard_url
 
 from ..config.schema import ClusterConfig
 from ..errors import EmbankError, InputError
-from ..planning.fit import check_fit
-from ..planning.forecast import Forecast
-from ..planning.machines import like_this_machine
-from ..planning.placement import make_plan
+from ..launching.environment import job_config
+from ..launching.machine import MOST_AUTO_CPUS, check_memory_and_disk
 from ..training.job import Job
-from .environment import job_config, joins_cluster
+from .environment import caller_has_ray, joins_cluster
 from .installation import check_installation
 from .nodes import Node, usable_nodes
 
 _OBJECT_STORE_BYTES = 256 * 2**20  # Tensors travel by collectives, so Ray's store holds next to nothing.
-_MOST_AUTO_CPUS = 16
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +57,7 @@ def place(config: ClusterConfig, nodes: list[Node]) -> Placement:
         wanted = min(config.max_workers, gpus) if gpu and gpus else config.max_workers
         # On a shared cluster, workers that do not fit wait for whole CPUs, which an autoscaler can add.
         fractions = [] if joins_cluster() else [hundredths / 100 for hundredths in range(99, 0, -1)]
-        cpus = next((cpus for cpus in [*range(_MOST_AUTO_CPUS, 0, -1), *fractions] if room(cpus) >= wanted), 1)
+        cpus = next((cpus for cpus in [*range(MOST_AUTO_CPUS, 0, -1), *fractions] if room(cpus) >= wanted), 1)
     return Placement(cpus, gpu, fits=room(cpus) >= config.min_workers)
 
 
@@ -92,7 +89,7 @@ def _shortfall(config: ClusterConfig, placement: Placement, nodes: list[Node]) -
 def check_local_machine(job: Job) -> None:
     """Refuses at once what the workers would refuse once Ray is up."""
     config = job.config.cluster
-    if joins_cluster():
+    if joins_cluster() or caller_has_ray():
         check_installation()
         return
     if config.shard_labels or config.shard_resources:
@@ -105,16 +102,7 @@ def check_local_machine(job: Job) -> None:
         remedy = "set cluster.device=cpu" if placement.gpu else "cluster.cpus_per_worker, which may be a fraction"
         raise InputError(f"{_shortfall(config, placement, nodes)} Lower cluster.workers, or {remedy}.")
     if not placement.gpu:
-        topology, machines = like_this_machine(job.config, 1, torch.device("cpu"))
-        forecast = Forecast(job.config, make_plan(job.config, topology, job.profile), job.profile)
-        if refusal := check_fit(forecast, machines, job.saved_bytes)[0]:
-            raise InputError(refusal)
-
-
-def _folder_to_import_from() -> Path:
-    """Ray puts the current folder first on its workers' import path, where a user's own `app` would hide ours."""
-    hidden = Path("app.py").exists() or Path("app").exists()
-    return Path(__file__).parents[2] if hidden else Path.cwd()
+        check_memory_and_disk(job)
 
 
 def _start_local() -> Any:
@@ -132,8 +120,7 @@ def _start_local() -> Any:
 
 def _join_or_start() -> Any:
     try:
-        with chdir(_folder_to_import_from()):
-            return ray.init(logging_level=logging.ERROR) if joins_cluster() else _start_local()
+        return ray.init(logging_level=logging.ERROR) if joins_cluster() else _start_local()
     except Exception as error:  # Ray has many kinds, for a wrong address, token or version.
         if not joins_cluster():
             raise EmbankError(f"Cannot start Ray on this machine: {error}") from None
@@ -157,8 +144,9 @@ def _tags(dashboard: str | None) -> dict[str, str]:
 
 @contextmanager
 def on_ray() -> Iterator[str | None]:
-    """Joins or starts a cluster, and yields its dashboard's address, if it has one."""
-    dashboard = _join_or_start().dashboard_url
+    """Join or start a cluster, and yield its dashboard's address, if it has one. The caller's own Ray stays up."""
+    is_callers = caller_has_ray()
+    dashboard = get_dashboard_url() if is_callers else _join_or_start().dashboard_url
     try:
         if dashboard:
             log.info("Ray dashboard: http://%s", dashboard)
@@ -166,7 +154,8 @@ def on_ray() -> Iterator[str | None]:
             os.environ["RAY_TRAIN_ENABLE_STATE_TRACKING"] = "0"  # It is for the dashboard, and fails without one.
         yield dashboard
     finally:
-        ray.shutdown()
+        if not is_callers:
+            ray.shutdown()
 
 
 def place_on_cluster(config: ClusterConfig) -> Placement:

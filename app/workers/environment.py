@@ -1,18 +1,16 @@
-"""The driver's environment, which Ray reads when it is imported, and its signals."""
+"""The driver's environment, which Ray reads when it is imported."""
 
-import json
 import os
-import signal
 import sys
-from typing import Any
 
 from ..config.schema import ClusterConfig
 from ..errors import InputError
+from ..launching.environment import thread_settings
 from ..text.uris import without_credentials
 
 # What Ray's own actors say about Ray at every start. It stays in their log files.
 _NOISE = "class name: 'PreemptionWatcher'|exclude_resources"
-_ANSWER_VARIABLE, _MOST_ANSWER_SECONDS = "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S", 600
+_ANSWER_VARIABLE = "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"
 
 
 def joins_cluster() -> bool:
@@ -20,9 +18,9 @@ def joins_cluster() -> bool:
     return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
 
 
-def job_config() -> dict[str, Any]:
-    """The `runtime_env` and `metadata` of the Ray job that this process is, if it is one."""
-    return json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+def caller_has_ray() -> bool:
+    """Return whether this process has called `ray.init`, without importing Ray to find out."""
+    return (ray := sys.modules.get("ray")) is not None and ray.is_initialized()
 
 
 def check_address() -> None:
@@ -37,7 +35,8 @@ def check_address() -> None:
 
 def configure_ray(config: ClusterConfig) -> None:
     """Sets the variables that Ray reads, so it must be called before Ray is imported."""
-    check_address()
+    if not caller_has_ray():
+        check_address()
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
     os.environ.setdefault("RAY_TRAIN_ENABLE_STATE_TRACKING", "1")
@@ -46,9 +45,8 @@ def configure_ray(config: ClusterConfig) -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Torch warns when an address has no DNS name.
     # Ray Train can be neither stopped nor told of other room while it waits for room, so it waits in short turns.
     os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "5")
-    # A frozen process must be replaced before the wait for it ends the run.
-    os.environ.setdefault(_ANSWER_VARIABLE, str(min(config.timeout_seconds / 2, _MOST_ANSWER_SECONDS)))
-    if not joins_cluster():
+    os.environ.setdefault(_ANSWER_VARIABLE, str(config.answer_seconds))
+    if not (joins_cluster() or caller_has_ray()):
         # Despite its name, this is how Ray is told on any system to listen on loopback only.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
@@ -61,16 +59,4 @@ def answer_seconds() -> float:
 
 def worker_settings() -> dict[str, str]:
     """Variables for the workers and the shard actors."""
-    return {"TORCH_CPP_LOG_LEVEL": os.environ["TORCH_CPP_LOG_LEVEL"], **_thread_settings()}
-
-
-def interrupt_on_signals() -> None:
-    """`ray job stop` and Kubernetes send SIGTERM, which should end a run as tidily as Ctrl-C does."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-
-
-def _thread_settings() -> dict[str, str]:
-    """Torch's threads spin just long enough to bridge two operators, then leave their cores to the pipeline."""
-    chosen = {name: os.environ[name] for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT") if name in os.environ}
-    return chosen or {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "3000"}
+    return {"TORCH_CPP_LOG_LEVEL": os.environ["TORCH_CPP_LOG_LEVEL"], **thread_settings()}

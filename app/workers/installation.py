@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from ..errors import InputError
-from .environment import job_config
+from ..launching.environment import job_config
 
 _PACKAGE = Path(__file__).parents[1]
 _UPLOADS = "/working_dir_files/"
@@ -25,6 +25,5 @@ def check_installation() -> None:
         if digest and wheel.is_file() and hashlib.sha256(wheel.read_bytes()).hexdigest() != digest:
             raise InputError(
                 f"Ray has reused its installation of an earlier {wheel}, so this job would run old code. "
-                "Change the wheel's line in the runtime environment's `pip` list, if only by a comment at its end, "
-                "or name a clone's `app` folder under `py_modules`."
+                "Change the wheel's line in the runtime environment's `pip` list, if only by a comment at its end."
             )

@@ -13,11 +13,11 @@ import torch
 from ..config.schema import ClusterConfig
 from ..data.reading.groups import RowGroup
 from ..errors import EmbankError
+from ..launching.worker_log import forward_log
 from ..serving.batch.tasks import Result, Task
 from .cluster import on_ray, place, place_on_cluster
 from .installation import check_installation
 from .nodes import usable_nodes
-from .worker_log import forward_log
 
 _MOST_SHARE_ROWS, _RESTARTS, _CLOSE_SECONDS = 2**18, 3, 30
 _SHARE_HOURS = 6  # The first share waits for a run to be exported.

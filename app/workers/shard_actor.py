@@ -14,14 +14,15 @@ import torch
 from ..checkpoint.mirror import Mirror
 from ..config.schema import ClusterConfig
 from ..errors import EmbankError
+from ..launching.supervisor import Supervisor, explain
 from ..planning.placement import make_plan
 from ..sharding.plan import Topology
 from ..storage.scratch import scratch_folder
 from ..system.background import in_background
 from ..training.job import Job
+from .assignment import Assignment
 from .environment import worker_settings
 from .rendezvous import Meeting
-from .supervisor import Assignment, Supervisor, explain, prepare_process
 
 _UNWIND_SECONDS, _ASK_SECONDS = 20, 0.2
 _MOST_NAMED = 8
@@ -51,16 +52,16 @@ class ShardActor:
             self._start_anew(assignment)
         config, rank = assignment.job.config, meeting.trainers + self._number
         resources = config.cluster.shard_resources
-        prepare_process(assignment, resources.get("CPU", 1))
+        assignment.prepare_process(resources.get("CPU", 1))
         try:
             self._mirror = self._mirror or Mirror(self._cleanup.enter_context(scratch_folder(Path(config.scratch_dir))))
         except EmbankError as error:
-            ray.get(assignment.mailbox.post.remote(meeting.attempt, rank, [], error))
+            assignment.post(meeting.attempt, rank, [], error)
             return
         device = torch.device("cuda:0" if "GPU" in resources else "cpu")
         self._attempt = meeting.attempt
         self._supervisor = supervisor = Supervisor(
-            assignment, meeting.attempt, rank, lambda: meeting.join(rank), device, self._mirror
+            assignment.job, assignment.post, meeting.attempt, rank, lambda: meeting.join(rank), device, self._mirror
         )
         in_background(lambda: supervise(supervisor, rank), "supervisor")
 

@@ -13,18 +13,19 @@ import ray.train.torch
 from ray.train.collective import broadcast_from_rank_zero
 
 from ..errors import EmbankError, TransientError
+from ..launching.supervisor import Supervisor
 from ..tracking.events import Event, Saved, Summary
+from .assignment import Assignment
 from .backend import OutgrownError, RunFailedError, hide_from_console, last_line
 from .rendezvous import Meeting, listen
 from .reporter import RayTrainReporter
-from .supervisor import Assignment, Supervisor, prepare_process
 
 _GRACE_SECONDS, _UNWIND_SECONDS, _ABORT_SECONDS = 1, 10, 30
 
 
 def run_worker(assignment: Assignment) -> None:
     """Returns when training has finished. After any error but a RunFailedError, Ray Train starts another attempt."""
-    prepare_process(assignment, assignment.cpus)
+    assignment.prepare_process(assignment.cpus)
     hide_from_console(_is_noise)
     try:
         _run_attempt(assignment)
@@ -38,7 +39,9 @@ def _run_attempt(assignment: Assignment) -> None:
     meeting = _arrange_meeting(assignment, listener)
     shards = _Shards(assignment, meeting) if rank == 0 else None
     device = ray.train.torch.get_device()
-    supervisor = Supervisor(assignment, meeting.attempt, rank, lambda: meeting.join(rank, listener), device)
+    supervisor = Supervisor(
+        assignment.job, assignment.post, meeting.attempt, rank, lambda: meeting.join(rank, listener), device
+    )
     reporter, finished = RayTrainReporter(rank, supervisor.host.save.set), threading.Event()
 
     def on_events(events: list[Event]) -> None:
@@ -96,7 +99,7 @@ class _Shards:
             ray.get([actor.serve.remote(assignment, meeting) for actor in self._actors])
         except (ray.exceptions.ActorDiedError, ray.exceptions.RayTaskError) as error:  # Ray rebuilds any that it can.
             failure = EmbankError(f"A shard actor could not start: {last_line(error)}")
-            ray.get(assignment.mailbox.post.remote(meeting.attempt, 0, [], failure))
+            assignment.post(meeting.attempt, 0, [], failure)
             raise RunFailedError(str(failure)) from None
 
     def check(self) -> None:

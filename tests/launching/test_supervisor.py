@@ -1,33 +1,29 @@
 """What the driver hears of errors beside a rank, through a real mailbox that is called in this process."""
 
 import threading
-from types import SimpleNamespace
 
 import pytest
-import ray
 import torch
 
 from app.config import build_config
 from app.distributed.process_group import World
+from app.launching.mailbox import Mailbox
+from app.launching.supervisor import Supervisor
 from app.training.job import prepare_job
-from app.workers.mailbox import Mailbox
 from app.workers.shard_actor import supervise
-from app.workers.supervisor import Assignment, Supervisor
 from tests.support.clicks import click_config, write_clicks
 
 
 @pytest.fixture
-def start(tmp_path, monkeypatch):
+def start(tmp_path):
     """Starts a rank. Returns its supervisor and its mailbox."""
-    monkeypatch.setattr(ray, "get", lambda result: result)
     tree = click_config(write_clicks(tmp_path / "train.parquet"))
     tree["model"] = {"name": "tests.support.models:Gated", "options": {"gate": str(tmp_path / "gate")}}
     job = prepare_job(build_config(tree, [f"run.dir={tmp_path}/run", "storage.cache_size=1MiB"]))
 
     def start_rank(meet):
         mailbox = Mailbox(max_restarts=2)
-        assignment = Assignment(job, 1, ".", SimpleNamespace(post=SimpleNamespace(remote=mailbox.post)), [], 600)
-        return Supervisor(assignment, mailbox.begin_attempt(), 0, meet, torch.device("cpu")), mailbox
+        return Supervisor(job, mailbox.post, mailbox.begin_attempt(), 0, meet, torch.device("cpu")), mailbox
 
     return start_rank
 

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from app.data.decoding.decoder import Decoder
+from app.launching.stalls import Heartbeat, StallWatch
 from app.system.stopwatch import Position
 from app.training.checkpointing import TrainerHooks
 from app.training.learner import Learner
-from app.workers.stalls import Heartbeat, StallWatch
 from tests.support.clicks import click_config, write_clicks
 from tests.support.ranks import train
 from tests.support.servers import wait_until

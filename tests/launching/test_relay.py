@@ -1,19 +1,17 @@
 """The driver's relay, on a real mailbox that is called in this process and not through Ray."""
 
 import logging
-import signal
 import threading
 from types import SimpleNamespace
 
 import pytest
-import ray
 
 from app.config.schema import ClusterConfig
 from app.errors import StorageError
+from app.launching.mailbox import Mailbox
+from app.launching.relay import Relay
+from app.launching.worker_log import forward_log
 from app.tracking.events import Preloading, Saved
-from app.workers.mailbox import Mailbox
-from app.workers.relay import Relay
-from app.workers.worker_log import forward_log
 from tests.support.servers import wait_until
 
 SAVED = Saved(5, "manifest", 1, 1)
@@ -22,16 +20,14 @@ SAVED = Saved(5, "manifest", 1, 1)
 @pytest.fixture
 def watch(monkeypatch, caplog):
     """Starts a relay. Returns it, its mailbox, and an event that is set when the controller is told to abort."""
-    monkeypatch.setattr(ray, "get", lambda result: result)
-    monkeypatch.setattr(signal, "signal", lambda number, handler: None)
-    for name in ("embank.workers.relay", "embank.tracking.failures"):
+    for name in ("embank.launching.relay", "embank.tracking.failures"):
         monkeypatch.setattr(logging.getLogger(name), "handlers", [caplog.handler])
         monkeypatch.setattr(logging.getLogger(name), "propagate", False)
 
     def start(send):
         mailbox, aborted = Mailbox(max_restarts=2), threading.Event()
-        relay = Relay(SimpleNamespace(collect=SimpleNamespace(remote=mailbox.collect)), send, ClusterConfig())
-        relay.start(SimpleNamespace(abort=SimpleNamespace(remote=aborted.set)))
+        relay = Relay(mailbox.collect, send, ClusterConfig())
+        relay.start(SimpleNamespace(abort=aborted.set))
         return relay, mailbox, aborted
 
     return start
@@ -82,5 +78,5 @@ def test_a_warning_on_the_workers_reaches_the_driver_s_log_once(watch, caplog, m
         logging.getLogger("embank.training.rank").warning("This run may not fit. %s", "100% of the disk.")
     relay.close()
     assert caplog.record_tuples == [
-        ("embank.workers.relay", logging.WARNING, "This run may not fit. 100% of the disk.")
+        ("embank.launching.relay", logging.WARNING, "This run may not fit. 100% of the disk.")
     ]

@@ -1,25 +1,20 @@
 """Runs a rank on a thread and watches it from outside, since a rank whose peer has failed is stuck in a collective."""
 
-import os
 import queue
-import resource
-import socket
 import sys
 import traceback
 from collections.abc import Callable
 from concurrent.futures import wait
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
 
-import ray
 import torch
 
 from ..checkpoint.mirror import Mirror
 from ..distributed.process_group import World
 from ..errors import EmbankError, TransientError
+from ..models.user_modules import import_model_from
 from ..system.background import in_background
 from ..system.memory import keep_freed_memory
+from ..system.process import allow_many_open_files
 from ..system.stopwatch import Position, Stopwatch
 from ..tracking.events import Event
 from ..training.checkpointing import TrainerHooks
@@ -27,32 +22,16 @@ from ..training.job import Job
 from ..training.rank import run_job
 from .mailbox import Orders
 from .stalls import Heartbeat
-from .worker_log import forward_log
 
 _POST_SECONDS = 0.5
 
 
-@dataclass(frozen=True)
-class Assignment:
-    job: Job
-    cpus: float
-    working_directory: str
-    mailbox: Any
-    shards: list[Any]
-    """The shard actors, if there are any."""
-    answer_seconds: float
-    """How long a shard actor may take to answer, before it counts as dead."""
-
-
-def prepare_process(assignment: Assignment, cpus: float) -> None:
-    forward_log(assignment.mailbox.say.remote)
-    if assignment.working_directory not in sys.path:
-        sys.path.append(assignment.working_directory)
+def prepare_process(job: Job, threads: int, working_directory: str) -> None:
+    """Set up a process that exists only to host a rank. Some of this cannot be undone."""
+    import_model_from(working_directory, job.config.model.name)
     keep_freed_memory()
-    torch.set_num_threads(max(1, int(cpus)))
-    with suppress(OSError, ValueError):  # Each segment holds a file open.
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    torch.set_num_threads(threads)
+    allow_many_open_files()
 
 
 def explain(error: BaseException, rank: int, model: str = "") -> EmbankError:
@@ -66,18 +45,24 @@ def explain(error: BaseException, rank: int, model: str = "") -> EmbankError:
 
 
 class Supervisor:
-    """An error that another attempt would meet again is posted, so that all ranks and the driver hear of it."""
+    """Making one starts the rank. Its errors are posted, so that all ranks and the driver hear of them.
+
+    Args:
+        post: Calls `Mailbox.post`, wherever the mailbox is.
+        meet: Joins the other ranks. It is called on the rank's thread.
+    """
 
     def __init__(
         self,
-        assignment: Assignment,
+        job: Job,
+        post: Callable[..., Orders],
         attempt: int,
         rank: int,
         meet: Callable[[], World],
         device: torch.device,
         mirror: Mirror | None = None,
     ) -> None:
-        self._mailbox, self._attempt, self._rank = assignment.mailbox, attempt, rank
+        self._post, self._attempt, self._rank = post, attempt, rank
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._stopwatch: Stopwatch | None = None
         self.host = TrainerHooks(self._events.put, mirror=mirror)
@@ -88,11 +73,11 @@ class Supervisor:
                     torch.cuda.set_device(device)
                 world = meet()
                 self._stopwatch = world.stopwatch
-                run_job(assignment.job, world, device, self.host)
+                run_job(job, world, device, self.host)
             except EmbankError as error:
                 return type(error)(str(error))  # Without its frames, which hold the shard's memory.
             except BaseException as error:
-                return explain(error, rank, assignment.job.config.model.name)
+                return explain(error, rank, job.config.model.name)
             return None
 
         self.outcome = in_background(run_rank, "rank")
@@ -115,5 +100,5 @@ class Supervisor:
 
     def post(self, events: list[Event], error: EmbankError | None) -> Orders:
         position = self._stopwatch.position() if self._stopwatch else Position("start", 0, waits_for_peers=True)
-        seen = None if self.outcome.done() else Heartbeat(self._rank, socket.gethostname(), os.getpid(), position)
-        return ray.get(self._mailbox.post.remote(self._attempt, self._rank, events, error, seen))
+        seen = None if self.outcome.done() else Heartbeat.of_this_process(self._rank, position)
+        return self._post(self._attempt, self._rank, events, error, seen)

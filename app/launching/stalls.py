@@ -1,5 +1,7 @@
 """Names the rank and the stage that hold training up."""
 
+import os
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +18,10 @@ class Heartbeat:
     position: Position
     age: float = 0
     """Seconds since the rank sent it."""
+
+    @staticmethod
+    def of_this_process(rank: int, position: Position) -> "Heartbeat":
+        return Heartbeat(rank, socket.gethostname(), os.getpid(), position)
 
 
 class StallWatch:
@@ -40,7 +46,7 @@ def _blame(heartbeats: Sequence[Heartbeat], patience: float) -> str:
         return _name(silent, "does not answer, and was last in") + " Its process is frozen, or its machine is gone."
     stuck = [one for one in heartbeats if one.position.seconds > patience]
     if busy := [one for one in stuck if not one.position.waits_for_peers]:
-        return _name(busy, "is in") + " The Ray dashboard has each process's stack trace."
+        return _name(busy, "is in") + " The process's stack trace is in Ray's dashboard, or `py-spy dump`."
     if moving := [one for one in heartbeats if not one.position.waits_for_peers]:
         return _name(moving, "is still at work in")
     return _name(stuck, "waits for its peers in") + " No rank is at work, so check the network between them."

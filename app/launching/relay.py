@@ -1,19 +1,17 @@
 """The driver's watch over a run: it passes on events, and turns Ctrl-C and silence into orders."""
 
 import logging
-import signal
 import threading
 import traceback
 from collections.abc import Callable
-from types import FrameType
-from typing import Any
-
-import ray
+from typing import Protocol
 
 from ..config.schema import ClusterConfig
 from ..errors import EmbankError
 from ..tracking.events import Evaluating, Event, Interrupted, Progress, Started
 from ..tracking.failures import Failures
+from .interrupts import SAVING
+from .mailbox import News
 from .stalls import StallWatch
 
 _COLLECT_SECONDS = 0.5
@@ -22,24 +20,36 @@ _QUIET_SECONDS, _ABORT_SECONDS = 10, 30
 log = logging.getLogger(__name__)
 
 
-class Relay:
-    """Watches on a thread of its own, from `start` to `close`. `failure` then says why the run failed, if it did."""
+class Controller(Protocol):
+    """What starts and restarts the workers. Ending it ends the main thread's wait for them."""
 
-    def __init__(self, mailbox: Any, send: Callable[[Event], None], config: ClusterConfig) -> None:
+    def abort(self) -> None:
+        """Ask it to end the workers, without waiting."""
+
+    def kill(self) -> None:
+        """End it, if it does not listen."""
+
+
+class Relay:
+    """Watches on a thread of its own, from `start` to `close`. `failure` then says why the run failed, if it did.
+
+    Args:
+        collect: Calls `Mailbox.collect`, wherever the mailbox is.
+        send: Takes each of the first rank's events.
+    """
+
+    def __init__(self, collect: Callable[[bool], News], send: Callable[[Event], None], config: ClusterConfig) -> None:
         self.failure: EmbankError | None = None
         self.started = self.aborting = False
-        self._mailbox, self._send, self._timeout = mailbox, send, config.timeout_seconds
+        self._collect_news, self._send, self._timeout = collect, send, config.timeout_seconds
         self._stalls = StallWatch(config.stall_seconds)
-        self._stopping = self._training = False
+        self.stopping = self._training = False
         self._failures = Failures()
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="relay", daemon=True)
 
-    def start(self, controller: Any) -> None:
-        """Takes Ray Train's controller, and the signals. Only the main thread may call it."""
+    def start(self, controller: Controller) -> None:
         self._controller = controller
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._on_signal)
         self._thread.start()
 
     def close(self) -> None:
@@ -48,30 +58,32 @@ class Relay:
         if self._thread.is_alive():
             self._thread.join()
 
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+    def interrupt(self) -> None:
         """The first signal asks for a checkpoint, if steps are being trained. The next aborts, and the next kills."""
+        if not self._thread.is_alive():
+            raise KeyboardInterrupt
         if self.aborting:
-            ray.kill(self._controller)
-        elif self._stopping or not self._training:
+            self._controller.kill()
+        elif self.stopping or not self._training:
             self._abort(None)
         else:
-            self._stopping = True
+            self.stopping = True
             self._pass_on(Interrupted())
-            log.warning("Saving a checkpoint, then stopping. Interrupt again to stop without it.")
+            log.warning(SAVING)
 
     def _run(self) -> None:
         try:
             while not self._ended.wait(_COLLECT_SECONDS):
                 self._check_silence(self._collect())
             self._collect()
-        except ray.exceptions.RayError as error:
-            self._abort(EmbankError(f"Lost the run's mailbox actor ({type(error).__name__}). Run again to resume."))
+        except EmbankError as error:
+            self._abort(error)
         except Exception:
             self._abort(EmbankError(f"The driver's watch over the run failed.\n{traceback.format_exc().rstrip()}"))
 
     def _collect(self) -> float:
         """Returns for how many seconds the workers have been silent."""
-        news = ray.get(self._mailbox.collect.remote(self._stopping))
+        news = self._collect_news(self.stopping)
         self.failure = self.failure or news.failure
         for level, line in news.lines:
             log.log(level, "%s", line)
@@ -105,18 +117,17 @@ class Relay:
                     "has room for cluster.workers and the shard actors, then run again."
                 )
             )
-        elif self._stopping and not self._training:
+        elif self.stopping and not self._training:
             self._abort(None)
 
     def _abort(self, failure: EmbankError | None) -> None:
-        """Ends the controller, and with it the main thread's wait in Ray Train."""
         self.failure = self.failure or failure
         if not self.aborting and not self._ended.is_set():
             self.aborting = True
-            self._controller.abort.remote()
+            self._controller.abort()
             threading.Thread(target=self._kill_if_deaf, name="abort", daemon=True).start()
 
     def _kill_if_deaf(self) -> None:
-        """The controller takes no call while it waits for workers to start, which may never end."""
+        """Ray Train's controller takes no call while it waits for workers to start, which may never end."""
         if not self._ended.wait(_ABORT_SECONDS):
-            ray.kill(self._controller)
+            self._controller.kill()

@@ -1,8 +1,8 @@
 from app.errors import InputError, TransientError
+from app.launching.mailbox import Mailbox
+from app.launching.stalls import Heartbeat
 from app.system.stopwatch import Position
 from app.tracking.events import Saved
-from app.workers.mailbox import Mailbox
-from app.workers.stalls import Heartbeat
 
 
 def test_restarts_are_counted_since_the_last_checkpoint():

@@ -1,4 +1,4 @@
-"""An actor beside the driver. It outlives the workers, and carries events up from them and orders down."""
+"""Carries events up from the workers and orders down, and outlives them. On Ray it is an actor beside the driver."""
 
 import logging
 import time
@@ -62,14 +62,17 @@ class Mailbox:
         if self._fruitless > self._max_restarts and self._failure is None:
             self._failure = EmbankError(
                 f"Giving up after {self._max_restarts} restarts with no new checkpoint. The last cause: {self._cause}. "
-                "Look for memory running out in the Ray dashboard's logs, or raise cluster.max_restarts."
+                "Look for memory running out in the system's log or Ray's, or raise cluster.max_restarts."
             )
         self._attempt, self._fruitless = self._attempt + 1, self._fruitless + 1
         self._heartbeats.clear()
         return self._attempt
 
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
     def end_attempt(self) -> None:
-        """Ray Train has given these workers up. The wait for the next ones counts from now."""
+        """The launcher has given these workers up. The wait for the next ones counts from now."""
         if self._ended != self._attempt:
             self._ended = self._broken = self._attempt
             self._heard = time.monotonic()

@@ -1,0 +1,48 @@
+"""Chooses a run's launcher, and hands the run to the driver. The command and `embank.train` both come this way."""
+
+import os
+import sys
+from contextlib import closing
+from typing import Any
+
+from ..config import Config
+from ..config.schema import ClusterConfig
+from ..errors import EmbankError
+from ..launching.environment import thread_settings
+from ..launching.interrupts import Interrupts
+from ..workers.environment import caller_has_ray, joins_cluster
+
+
+def needs_ray(config: ClusterConfig, default: str) -> bool:
+    """Return whether the run takes the `ray` launcher. `default` stands for `cluster.launcher` if that is absent."""
+    if (launcher := config.launcher or default) != "auto":
+        return launcher == "ray"
+    return not config.is_one_process or joins_cluster() or caller_has_ray()
+
+
+def train_for_caller(config: Config, interrupts: Interrupts) -> dict[str, Any]:
+    """Train as `embank.train` does: a lone worker is the calling thread."""
+    from ..launching import driver
+    from ..launching.in_process import InProcessLauncher
+    from ..workers.launcher import RayLauncher
+
+    return driver.train(config, RayLauncher() if needs_ray(config.cluster, "auto") else InProcessLauncher(), interrupts)
+
+
+def train_for_command(config: Config) -> None:
+    """Train as `embank train` does: a lone worker is a child process. It changes this process's settings."""
+    on_ray, may_fork = needs_ray(config.cluster, "ray"), "torch" not in sys.modules
+    if not on_ray:
+        os.environ.update(thread_settings())
+    from ..launching import driver
+    from ..launching.supervised import SupervisedLauncher
+    from ..workers.launcher import RayLauncher
+
+    try:
+        if on_ray:
+            driver.train(config, RayLauncher(), Interrupts())
+        else:
+            with closing(SupervisedLauncher(may_fork)) as launcher:
+                driver.train(config, launcher, Interrupts())
+    except KeyboardInterrupt as interrupt:
+        raise EmbankError(str(interrupt) or "Interrupted.") from None

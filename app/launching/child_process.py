@@ -1,0 +1,88 @@
+"""The driver's side of one attempt of the lone worker: its process, and the pipe to it."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from contextlib import suppress
+from typing import Any, Literal
+
+from ..errors import EmbankError, TransientError
+from ..system.background import in_background
+from ..tracking.events import Event, Summary
+from ..training.job import Job
+from .child_worker import run_attempt
+from .mailbox import Mailbox, Orders
+from .stalls import Heartbeat
+
+_LOOK_SECONDS, _DRAIN_SECONDS = 0.25, 5
+
+
+class ChildProcess:
+    """Making one starts the process, which gets ready and then waits for `run`."""
+
+    def __init__(self, start_method: Literal["fork", "spawn"]) -> None:
+        context: Any = multiprocessing.get_context(start_method)
+        self._connection, childs_end = context.Pipe()
+        self._process = context.Process(target=run_attempt, args=(childs_end, os.getpid()), name="embank-worker")
+        self._process.start()
+        childs_end.close()
+        self._is_over, self._error = False, ""
+        self._silent_looks: int | None = None
+
+    def run(self, job: Job, mailbox: Mailbox, lock: threading.Lock, attempt: int) -> str | None:
+        """Have it train, until its process ends. Return why the run needs another attempt, if it does.
+
+        Args:
+            lock: It is held during each call to the mailbox.
+        """
+        self._assignment, self._mailbox = (job, attempt), mailbox
+        serving, is_frozen = in_background(lambda: self._serve(lock), "mailbox"), False
+        while self._process.exitcode is None:
+            self._process.join(_LOOK_SECONDS)
+            if serving.done() and serving.exception():
+                self.kill()
+            # Silence is counted in looks, so that a driver which was suspended with its worker does not blame it.
+            if self._silent_looks is not None:
+                self._silent_looks += 1
+                if self._silent_looks * _LOOK_SECONDS > job.config.cluster.answer_seconds:
+                    is_frozen = True
+                    self.kill()
+        with suppress(TimeoutError):  # A process that the model has started may hold the pipe open.
+            serving.result(_DRAIN_SECONDS)
+        if self._is_over:
+            return None
+        return "The worker stopped answering." if is_frozen else self._error or _ending(self._process.exitcode)
+
+    def kill(self) -> None:
+        """End the process, if it still runs. Any thread may call this."""
+        self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self._process.join()
+
+    def _serve(self, lock: threading.Lock) -> None:
+        methods: dict[str, Any] = {"assignment": lambda: self._assignment, "post": self._post, "say": self._mailbox.say}
+        with self._connection, suppress(EOFError, OSError):
+            while True:
+                method, arguments = self._connection.recv()
+                with lock:
+                    answer = methods[method](*arguments)
+                self._connection.send(answer)
+
+    def _post(
+        self, attempt: int, rank: int, events: list[Event], error: EmbankError | None, seen: Heartbeat | None
+    ) -> Orders:
+        orders = self._mailbox.post(attempt, rank, events, error, seen)
+        self._silent_looks = 0
+        self._is_over |= bool(orders.failure) or any(isinstance(event, Summary) for event in events)
+        if isinstance(error, TransientError):
+            self._error = str(error).partition("\n")[0]
+        return orders
+
+
+def _ending(exit_code: int) -> str:
+    if exit_code < 0:
+        return f"The worker died of signal {-exit_code} ({signal.strsignal(-exit_code)})."
+    return f"The worker ended with status {exit_code}, before the run had."

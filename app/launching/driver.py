@@ -1,0 +1,96 @@
+"""A run as its driver sees it: check everything, have a launcher train, and record the result."""
+
+import json
+import logging
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.archive import Archive
+from ..checkpoint.folder import Folder
+from ..checkpoint.lease import lease
+from ..config import Config
+from ..data.reading.conversion import FOLDER, remove_copies
+from ..models.user_modules import import_model_from
+from ..storage.scratch import remove_abandoned
+from ..text.uris import join
+from ..tracking import report
+from ..tracking.console import ConsoleSink
+from ..tracking.mlflow_sink import MlflowSink
+from ..tracking.provenance import code_tags, data_tags
+from ..tracking.run_files import SUMMARY, RunFiles
+from ..tracking.sinks import Sinks
+from ..training.finished import is_finished, nothing_to_train
+from ..training.job import Job, prepare_job
+from .interrupts import Interrupts
+from .launcher import Driver, Launcher
+from .outputs import check_run_dir, tracking_uri
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config, launcher: Launcher, interrupts: Interrupts) -> dict[str, Any]:
+    """Train or resume a run, and return the content of its `summary.json`.
+
+    If it is interrupted, this raises a KeyboardInterrupt whose message says how to go on.
+    """
+    interrupts.listen()
+    try:
+        _train(config, launcher, interrupts)
+    except KeyboardInterrupt:
+        last = Archive(Folder(config.run_dir)).latest()
+        way_on = f"The same command resumes after step {last.step}." if last else "There is no checkpoint yet."
+        raise KeyboardInterrupt(f"Interrupted. {way_on}") from None
+    return json.loads(Folder(config.run_dir, config.cluster.timeout_seconds).read(SUMMARY))
+
+
+def _train(config: Config, launcher: Launcher, interrupts: Interrupts) -> None:
+    import_model_from(os.getcwd(), config.model.name)
+    check_run_dir(config)
+    uri, job = tracking_uri(config), prepare_job(config)
+    if is_finished(job):
+        log.warning("%s", nothing_to_train(job))
+        return
+    if job.arrived:
+        log.info("Leaving out %d file(s) that arrived after this run began.", job.arrived)
+    launcher.check(job)
+    folder = Folder(config.run_dir)
+    with lease(folder):
+        Archive(folder).begin(job.run, workers=0)
+        remove_copies(join(config.run_dir, FOLDER), but=job.copies)
+        mlflow = _launch_and_record(job, launcher, interrupts, uri)
+    log.info("Report: %s\nSummary: %s", folder.show(report.NAME), folder.show(SUMMARY))
+    if mlflow.run_id and uri.startswith("sqlite:"):
+        log.info("Metrics: mlflow ui --backend-store-uri %s", shlex.quote(uri))
+    elif mlflow.run_id:
+        log.info("Metrics: %s", mlflow.link or f"run {mlflow.run_id} at {uri}")
+
+
+def _launch_and_record(job: Job, launcher: Launcher, interrupts: Interrupts, uri: str) -> MlflowSink:
+    """Train, with every sink open, and write `summary.json`. Return MLflow's sink, which knows where its run is."""
+    config, page = job.config, report.Report(job.config)
+    patient = Folder(config.run_dir, config.cluster.timeout_seconds)
+    files, mlflow = RunFiles(Folder(config.run_dir).write, page), MlflowSink(config, uri, job.run, page)
+    sinks = Sinks()
+    sinks.add(page, "The report")
+    sinks.add(ConsoleSink(), "The progress on this console")
+    sinks.add(files, "status.json")
+    sinks.add(mlflow, "The metrics in MLflow")
+    status = "KILLED"
+    try:
+        samples = sum(group.rows for group in job.train)
+        mlflow.tag(code_tags() | data_tags(config.data.train, [file.fingerprint for file in job.data], samples))
+        launcher.launch(job, Driver(sinks, mlflow.tag, interrupts))
+        if not files.summary:
+            raise KeyboardInterrupt
+        Archive(patient).check_ends_at(files.summary.steps)
+        status = "FINISHED"
+    except Exception:
+        status = "FAILED"
+        raise
+    finally:
+        sinks.close(status)
+        remove_abandoned(Path(config.scratch_dir))
+    patient.write(SUMMARY, files.summary_json(mlflow.run_id))
+    return mlflow

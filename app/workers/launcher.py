@@ -1,0 +1,34 @@
+"""The launcher that trains on Ray. Ray is imported only once the job has been checked."""
+
+import re
+import uuid
+
+from ..checkpoint.folder import Folder
+from ..launching.launcher import Driver
+from ..text.uris import last_part
+from ..training.job import Job
+from .environment import configure_ray
+
+
+class RayLauncher:
+    def check(self, job: Job) -> None:
+        configure_ray(job.config.cluster)
+        from .cluster import check_local_machine
+
+        check_local_machine(job)
+
+    def launch(self, job: Job, driver: Driver) -> None:
+        from .cluster import connect
+        from .prometheus import PrometheusSink
+        from .ray_train import RAY_FOLDER, run_on_ray_train
+
+        name = last_part(job.config.run_dir)
+        # Ray Train wants a new name each time, and makes a folder of it.
+        unique_name = re.sub(r"[^\w.-]", "_", name)[:100] + f"-{uuid.uuid4().hex[:6]}"
+        driver.sinks.add(PrometheusSink(name), "The metrics for Prometheus")
+
+        Folder(job.config.run_dir).delete_tree(RAY_FOLDER)  # Ray Train's pointers, from a run that has ended.
+        with connect(job.config.cluster) as connection:
+            driver.interrupts.listen()  # Ray has put a handler of its own in place.
+            driver.tag(connection.tags | {"ray.train_run": unique_name})
+            run_on_ray_train(job, unique_name, connection.placement, driver)
