@@ -31,7 +31,8 @@ def is_gone(process):
         return True
 
 
-def test_a_run_whose_worker_and_driver_are_disturbed_ends_with_the_same_bits(tmp_path, without_ray):
+def test_a_run_whose_worker_and_driver_are_disturbed_ends_with_the_same_bits(tmp_path, without_ray, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
     run = WatchedRun(tmp_path, *LOCAL, "cluster.stall_seconds=2", epochs=5)
     with run.start(without_ray) as driver:
         first = run.wait_for(driver, workers=1)

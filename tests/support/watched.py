@@ -15,7 +15,7 @@ from tests.support.servers import BIN, ROOT, running, wait_until
 
 # The workers import this with the model. It stands for a store that is slow to take a checkpoint.
 _HELD_COMMITS = """
-from app.checkpoint.archive import Archive
+from embank.checkpoint.archive import Archive
 
 def held_commit(archive, manifest, *rest, commit=Archive.commit, **named):
     while os.path.exists("{gate}.hold"):
