@@ -2,14 +2,13 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
 from ..errors import EmbankError, StorageError
 from ..tracking.failures import Failures
 from .folder import PARTIAL, Folder
-from .manifest import DamageError, Manifest, WholeFile, needing
+from .manifest import DamageError, Manifest, WholeFile, explaining_damage, needing
 
 
 @dataclass(frozen=True)
@@ -142,13 +141,9 @@ class Archive:
         if self._last_number() > attempt:
             raise EmbankError(f"Another run has taken over {self.folder.show('')}, so this one stops.")
 
-    @contextmanager
-    def explaining_damage(self) -> Iterator[None]:
+    def explaining_damage(self) -> AbstractContextManager[None]:
         """Turn a DamageError in the block into a StorageError with the message of `explain`."""
-        try:
-            yield
-        except DamageError as damage:
-            raise StorageError(self.explain(damage)) from None
+        return explaining_damage(self.explain)
 
     def explain(self, damage: DamageError) -> str:
         """Return a message that names the damaged file, and offers the newest checkpoint that does without it."""

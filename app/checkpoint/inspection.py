@@ -9,15 +9,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..embedding.optimizers import moments
 from ..errors import InputError, StorageError
-from ..storage.layout import RowLayout
 from ..text.sizes import format_size
 from ..text.tables import make_table
 from .archive import Archive
 from .folder import Folder
 from .manifest import DamageError, Manifest, RowFile, WholeFile
 from .pinning import MOST_TRIES, PinnedFolder, linked, outrun
+from .resumable import stored_layout
 from .rowfile import read_rows
 
 Faults = dict[str, DamageError | None]
@@ -119,13 +118,10 @@ def _describe(archive: Archive, manifest: Manifest) -> dict[str, Any]:
 
 
 def _tables(manifest: Manifest) -> dict[str, dict[str, int]]:
-    tables, settings = {}, manifest.settings
+    tables = {}
     for name, counts in manifest.history.tables.items():
-        dim, frozen, optimizer, dtype = (
-            settings[f"tables.{name}.{k}"] for k in ("dim", "frozen", "optimizer", "dtype")
-        )
-        record = RowLayout(dim, 0 if frozen else sum(moments(optimizer, dim)), dtype=dtype).whole
-        tables[name] = {"dim": dim, "rows": counts["rows"], "bytes": counts["rows"] * record.itemsize}
+        layout, rows = stored_layout(manifest.settings, name), counts["rows"]
+        tables[name] = {"dim": layout.dim, "rows": rows, "bytes": rows * layout.whole.itemsize}
     return tables
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..config.fitted import Fitted
-from ..errors import InputError
+from ..errors import InputError, StorageError
 from ..storage.layout import RowLayout
 from ..text.uris import is_uri
 from .data_files import DataFile
@@ -37,6 +37,15 @@ def needing(name: str) -> Iterator[None]:
         yield
     except FileNotFoundError:
         raise DamageError(name, "it is missing") from None
+
+
+@contextmanager
+def explaining_damage(explain: Callable[[DamageError], str]) -> Iterator[None]:
+    """Turn a DamageError in the block into a StorageError with the message that `explain` gives."""
+    try:
+        yield
+    except DamageError as damage:
+        raise StorageError(explain(damage)) from None
 
 
 @dataclass(frozen=True)

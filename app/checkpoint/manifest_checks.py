@@ -8,11 +8,10 @@ from ..config import Config
 from ..config.convert import settings as config_keys
 from ..config.data import MAX_VECTOR
 from ..data.listing.delta_tables import TableVersion
-from ..embedding.optimizers import moments
 from ..embedding.shard import COUNTERS
 from ..kernels.hashing import PARTITIONS
 from ..storage.layout import UNTRAINED, RowLayout
-from .resumable import BAD_ROWS, completed
+from .resumable import BAD_ROWS, completed, stored_layout
 from .shapes import check_shape, require
 
 _MOST_STEPS, _MOST_COUNTED = 2**31 - 1, 2**63 - 1  # A row holds its step in 32 bits.
@@ -113,11 +112,8 @@ def _check_row_file(file: dict[str, Any], settings: dict[str, Any]) -> None:
     key, tables, dtype = f"entry of {file['name']}", settings["tables"], file.get("dtype", "float32")
     require(file["tables"] and all(0 <= number < len(tables) for number in file["tables"]), key)
     for number in file["tables"]:
-        dim, frozen, optimizer, own_dtype = (
-            settings[f"tables.{tables[number]}.{name}"] for name in ("dim", "frozen", "optimizer", "dtype")
-        )
-        state = 0 if frozen else sum(moments(optimizer, dim))
-        require((file["dim"], file["state"], dtype) == (dim, state, own_dtype), key)
+        layout = stored_layout(settings, tables[number])
+        require((file["dim"], file["state"], dtype) == (layout.dim, layout.state, layout.dtype), key)
     require(len(span := file["partitions"]) == 2 and 0 <= span[0] <= span[1] < PARTITIONS, key)
     require(
         0 < file["records"] * RowLayout(file["dim"], file["state"], dtype=dtype).whole.itemsize < file["bytes"], key

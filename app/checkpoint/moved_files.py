@@ -81,7 +81,7 @@ class _Search:
                 path = file.path
             if path is None or _table(version_of(path)) != _table(file.version):
                 continue
-            if self._holds(file, path):
+            if self._is_at(file, path):
                 self.found[at] = path
             else:
                 self.changed.add(at)
@@ -96,7 +96,7 @@ class _Search:
                 twins.setdefault((key, self._fingerprint(path)), deque()).append(path)
         for at, file, key in sought:
             free = twins.get((key, file.seal.fingerprint), deque())
-            if match := next((path for path in free if self._holds(file, path)), None):
+            if match := next((path for path in free if self._is_at(file, path)), None):
                 self.found[at] = match
                 free.remove(match)
 
@@ -111,7 +111,7 @@ class _Search:
                 continue
             values = partitions(self._files[twin].path)
             same_columns = all(values.get(key, value) == value for key, value in partitions(file.path).items())
-            if same_columns and self._holds(file, self.found[twin]):
+            if same_columns and self._is_at(file, self.found[twin]):
                 self.found[at] = self.found[twin]
 
     def is_replaced(self, at: int) -> bool:
@@ -127,15 +127,8 @@ class _Search:
         taken = set(self.found.values())
         return [path for path in self._paths if path not in taken]
 
-    def _holds(self, file: Sought, path: str) -> bool:
-        """Return whether `path` has the file's recorded content. All of it is read only if its stamp is new.
-
-        Unlike `Seal.holds`, this compares fingerprints even if the stamps match, since `path` may be another file.
-        """
-        seal, now = file.seal, self.stamp(path)
-        if self._fingerprint(path) != seal.fingerprint:
-            return False
-        return now == seal.stamp or not seal.digest or self._digest(path) == seal.digest
+    def _is_at(self, file: Sought, path: str) -> bool:
+        return file.seal.has_hashes_of(path, self.stamp(path), self._fingerprint, self._digest)
 
 
 def _fingerprint(path: str) -> str:

@@ -1,18 +1,17 @@
 """Loads what a shard owns from rows that any number of shards saved."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..embedding.shard import Shard
-from ..errors import StorageError
 from ..sharding.plan import ShardingPlan
 from ..storage.layout import UNTRAINED
 from .archive import Archive
 from .folder import Folder
-from .manifest import CounterFile, DamageError, Layer, Manifest
+from .manifest import CounterFile, DamageError, Layer, Manifest, explaining_damage
 from .mirror import Mirror
 from .rowfile import read_rows
 
@@ -48,13 +47,9 @@ class SavedRows:
             mirror=mirror,
         )
 
-    @contextmanager
-    def explaining_damage(self) -> Iterator[None]:
+    def explaining_damage(self) -> AbstractContextManager[None]:
         """Turn a DamageError in the block into a StorageError with the message of `explain`."""
-        try:
-            yield
-        except DamageError as damage:
-            raise StorageError(self.explain(damage)) from None
+        return explaining_damage(self.explain)
 
 
 def restore_rows(saved: SavedRows, plan: ShardingPlan, rank: int, shard: Shard) -> Iterator[int]:

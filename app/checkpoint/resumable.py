@@ -6,10 +6,12 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from ..config import Config
+from ..config import Config, SparseConfig
 from ..data.listing.delta_tables import Versions
 from ..data.pretrained import fingerprints_of, list_pretrained
+from ..embedding.optimizers import moments
 from ..errors import InputError
+from ..storage.layout import RowLayout
 
 BAD_ROWS = "the count of bad rows"
 """A setting that is known only once the data is open."""
@@ -56,19 +58,21 @@ def fixed_settings(config: Config, begun: Versions | None = None) -> dict[str, A
     settings |= {f"data.{key}": getattr(config.data, key) for key in _SINCE_VERSION_2}
     settings["data.row_group_rows"] = config.data.row_group_rows
     for name in config.tables:
-        settings |= {f"tables.{name}.{key}": value for key, value in _fixed_in_table(config, name, begun).items()}
+        settings |= {
+            f"tables.{name}.{key}": value for key, value in _fixed_in_table(config.sparse, name, begun).items()
+        }
     return json.loads(json.dumps(settings, default=str))
 
 
-def _fixed_in_table(config: Config, name: str, begun: Versions | None) -> dict[str, Any]:
+def _fixed_in_table(config: SparseConfig, name: str, begun: Versions | None) -> dict[str, Any]:
     table = config.tables[name]
     settings = {key: getattr(table, key) for key in _FIXED_IN_TABLE}
-    settings |= {key: getattr(config.sparse.embedding_of(table), key) for key in ("optimizer", "dtype")}
+    settings |= {key: getattr(config.embedding_of(table), key) for key in ("optimizer", "dtype")}
     settings |= {key: getattr(table, key) for key in _IN_TABLE_SINCE_VERSION_2}
     settings["hash"] = table.hash and table.rows
     if table.admit_after > 1:
         settings["admit_counters"] = table.admit_counters
-    settings["init_from"] = fingerprints_of(list_pretrained(name, config.sparse, begun))
+    settings["init_from"] = fingerprints_of(list_pretrained(name, config, begun))
     return settings
 
 
@@ -94,6 +98,14 @@ def check_settings(now: dict[str, Any], then: dict[str, Any], run_dir: str) -> N
 def labels_of(settings: dict[str, Any]) -> list[str]:
     """Return the label columns in a checkpoint's settings, which store a single label without a list."""
     return _as_list(settings["data.label"])
+
+
+def stored_layout(settings: dict[str, Any], table: str) -> RowLayout:
+    """Return the layout of a table's rows in a checkpoint that has these settings."""
+    dim, frozen, optimizer, dtype = (
+        settings[f"tables.{table}.{key}"] for key in ("dim", "frozen", "optimizer", "dtype")
+    )
+    return RowLayout(dim, 0 if frozen else sum(moments(optimizer, dim)), dtype=dtype)
 
 
 def meanings(settings: dict[str, Any]) -> dict[str, Any]:

@@ -32,13 +32,13 @@ class Lineage:
     settings: dict[str, Any]
     data: list[DataFile]
     config: Config
-    descent: Ancestry
+    ancestry: Ancestry
     """Up to the attempt's start."""
     name: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex[:16])
 
-    def descent_at(self, step: int) -> Ancestry:
+    def ancestry_at(self, step: int) -> Ancestry:
         """Return the ancestry to store in this attempt's checkpoint of `step`."""
-        before = self.descent
+        before = self.ancestry
         return dataclasses.replace(
             before,
             attempts=[*before.attempts[-_KEPT_ATTEMPTS:], (self.name, step)],
@@ -120,7 +120,7 @@ class Saver:
             layers=[*kept, Layer(history.step, [RowFile(**file) for files, _ in shares for file in files])],
             config=public_tree(config),
             fitted=config.fitted,
-            descent=lineage.descent_at(history.step),
+            descent=lineage.ancestry_at(history.step),
             counters=[CounterFile(**file) for _, files in shares for file in files],
         )
         if self._process_group.rank == 0:

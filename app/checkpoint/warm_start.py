@@ -1,10 +1,12 @@
 """Decides what a new run takes over from an earlier one."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..config import Config
+from ..config.data import DataConfig
 from ..config.fitted import Fitted
 from ..embedding.shard import COUNTERS
 from ..errors import InputError
@@ -35,28 +37,28 @@ class WarmStart:
         tables = {name: dict.fromkeys(COUNTERS, 0) | {"rows": before.tables[name]["rows"]} for name in self.tables}
         return History(before.step, before.samples, tables=tables)
 
-    def descent(self, config: Config) -> Ancestry:
-        """Return the new run's ancestry, with this checkpoint as its source."""
+    def ancestry(self, run_dir: str, tables: Iterable[str]) -> Ancestry:
+        """Return the ancestry of a new run in `run_dir`, with this checkpoint as its source."""
         before, step = self.manifest.descent, self.manifest.step
         return replace(
             before,
             source=without_credentials(self.location),
-            way_to_source=way_between(config.run_dir, self.location),
+            way_to_source=way_between(run_dir, self.location),
             first_step=step,
-            created={name: before.created.get(name, 0) if name in self.tables else step for name in config.tables},
+            created={name: before.created.get(name, 0) if name in self.tables else step for name in tables},
             expired={name: through for name, through in before.expired.items() if name in self.tables},
         )
 
-    def fitted(self, config: Config) -> Fitted:
-        """Return what was fitted for the checkpoint, less the parts that do not apply to the new config.
+    def fitted(self, data: DataConfig) -> Fitted:
+        """Return what was fitted for the checkpoint, less the parts that do not apply to the new `data`.
 
         The model has learnt from numbers that were scaled and bucketed this way, so the new data's must be too.
         """
         before, transforms = self.manifest.fitted, meanings(self.manifest.settings)["data.transforms"]
-        alike = [x for x in config.data.dense if config.data.transforms_of(x) == transforms.get(x, [])]
+        alike = [x for x in data.dense if data.transforms_of(x) == transforms.get(x, [])]
         return replace(
             before,
-            widths={name: width for name, width in before.widths.items() if name in config.data.dense},
+            widths={name: width for name, width in before.widths.items() if name in data.dense},
             moments={name: moments for name, moments in before.moments.items() if name in alike},
             boundaries={name: edges for name, edges in before.boundaries.items() if name in self.tables},
         )
@@ -96,28 +98,28 @@ def _goes_on(table: str, now: dict[str, Any], then: dict[str, Any], location: st
     return True
 
 
-def check_same_source(config: Config, last: Manifest) -> None:
+def check_same_source(warm_start: str | None, run_dir: str, last: Manifest) -> None:
     """Raise InputError if a run that resumes names another `run.warm_start` than it began from.
 
     A run that has a checkpoint needs its source no more, so it would silently ignore the new one.
     """
-    if config.run.warm_start and not _is_source(config.run.warm_start, config.run_dir, last.descent):
+    if warm_start and not _is_source(warm_start, run_dir, last.descent):
         raise InputError(
-            f"{config.run_dir} holds a run that began from {last.descent.source or 'nothing'}, not run.warm_start. "
+            f"{run_dir} holds a run that began from {last.descent.source or 'nothing'}, not run.warm_start. "
             "Set another run.dir to warm-start, or remove run.warm_start to resume."
         )
 
 
-def _is_source(location: str, run_dir: str, descent: Ancestry) -> bool:
+def _is_source(location: str, run_dir: str, ancestry: Ancestry) -> bool:
     """Return whether `location` is the run's source.
 
     The source may be where it was, have moved along with the run, or be recognised by its latest checkpoint.
     """
-    if descent.source is None:
+    if ancestry.source is None:
         return False
-    if without_credentials(location).rstrip("/") == descent.source.rstrip("/"):
+    if without_credentials(location).rstrip("/") == ancestry.source.rstrip("/"):
         return True
-    if descent.way_to_source and descent.way_to_source == way_between(run_dir, location):
+    if ancestry.way_to_source and ancestry.way_to_source == way_between(run_dir, location):
         return True
-    found, step = Archive(Folder(location)).latest(), descent.first_step
-    return found is not None and found.step == step and found.descent.trained_by(step) == descent.trained_by(step)
+    found, step = Archive(Folder(location)).latest(), ancestry.first_step
+    return found is not None and found.step == step and found.descent.trained_by(step) == ancestry.trained_by(step)

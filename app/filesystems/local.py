@@ -3,6 +3,9 @@
 import os
 from pathlib import Path
 
+SCRATCH_PREFIX = "embank-scratch-"
+"""Begins the name of every scratch folder, so that none is listed as data."""
+
 
 def sync_path(path: Path) -> None:
     """Flush a local file's content, or a folder's entries, so that they survive a power cut."""

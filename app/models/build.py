@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from traceback import extract_tb
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,7 +30,7 @@ def build_model(config: Config) -> nn.Module:
     feature_dims = {feature.key: feature.table.dim for feature in config.features}
     model_class = _BUILT_IN.get(name) or _import_model(name)
     outputs = {"labels": labels} if name in _BUILT_IN else {}
-    _check_options(name, model_class, config)
+    _check_options(name, model_class, config.model.options)
     torch.default_generator.manual_seed(derive_seed(config.run.seed, "model"))
     with _blaming(name, "could not be built from model.options"):
         model = model_class(dense_dim, feature_dims, **config.model.options, **outputs)
@@ -70,12 +71,12 @@ def _import_model(name: str) -> type[nn.Module]:
     return model_class
 
 
-def _check_options(name: str, model_class: type[nn.Module], config: Config) -> None:
+def _check_options(name: str, model_class: type[nn.Module], options: dict[str, Any]) -> None:
     signature = inspect.signature(model_class)
     if name in _BUILT_IN:  # `data.label` decides their last argument.
         signature = signature.replace(parameters=list(signature.parameters.values())[:-1])
     try:
-        signature.bind(0, {}, **config.model.options)
+        signature.bind(0, {}, **options)
     except TypeError as error:
         raise InputError(
             f"model.options do not fit {name}: {error}. It takes {', '.join(signature.parameters) or 'nothing'}; "

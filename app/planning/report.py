@@ -37,7 +37,9 @@ def plan_run(config: Config, hosts: int = 1) -> dict[str, Any]:
         raise InputError(f"--hosts is {hosts}. It must be from 1 to the number of shards, {shards}.")
     device = torch.device("cuda" if config.cluster.device != "cpu" and torch.cuda.is_available() else "cpu")
     topology, machines = like_this_machine(config, hosts, device)
-    dataset = open_dataset(config, list_training_files(config.data, config.run_dir, pretrained_locations(config)))
+    dataset = open_dataset(
+        config, list_training_files(config.data, config.run_dir, pretrained_locations(config.tables))
+    )
     config, groups, pretrained = dataset.config, dataset.train, dataset.pretrained
     profile = take_profile(config, groups, pretrained)
     plan = make_plan(config, topology, profile)  # From the sample that `embank train` takes.

@@ -16,9 +16,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from ..filesystems.local import SCRATCH_PREFIX
 from .disk import disk_errors
 
-_PREFIX = "embank-scratch-"
 _LOCK = "owner.lock"
 _TOUCH_SECONDS = 5
 _SILENCE_AFTER_REBOOT_SECONDS, _SILENCE_OF_OTHER_NODES_SECONDS = 60, 3600
@@ -30,7 +30,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
     with disk_errors(parent, "make a folder in"):
         parent.mkdir(parents=True, exist_ok=True)
         remove_abandoned(parent)
-        folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+        folder = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=parent))
         lock = os.open(folder / "new.lock", os.O_RDWR | os.O_CREAT, 0o600)
     released = threading.Event()
     try:
@@ -50,7 +50,7 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 
 def remove_abandoned(parent: Path) -> None:
     """Delete the scratch folders whose owners are known to be dead."""
-    for folder in parent.glob(f"{_PREFIX}*"):
+    for folder in parent.glob(f"{SCRATCH_PREFIX}*"):
         with suppress(OSError, ValueError, KeyError), (folder / _LOCK).open("r+b") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if _owner_is_dead(lock, parent):

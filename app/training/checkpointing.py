@@ -63,7 +63,7 @@ class Checkpointer:
         elif warm := job.warm_start:
             source = Archive(Folder(warm.location, job.config.cluster.timeout_seconds))
             self.saved_rows, self._origin = SavedRows.of(source, warm.manifest, warm.tables), warm.manifest
-            self.history, ancestry = warm.history, warm.descent(job.config)
+            self.history, ancestry = warm.history, warm.ancestry(job.config.run_dir, job.config.tables)
         self.first_step = ancestry.first_step
         lineage = Lineage(attempt, job.settings, job.data, job.config, ancestry)
         self._saver = Saver(self._archive, lineage, self.resumed, process_group, hooks.mirror, self._committed)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..config import Config
+from ..config.schema import TrainConfig
+from ..config.storage import StorageConfig
 from ..system.stopwatch import COMPUTE, EXCHANGE, Times, shares_of, slowest_rank
 from ..text.sizes import format_size
 from ..tracking.curves import Curve, corrected_curve
@@ -47,11 +49,11 @@ def diagnose(job: Job, outlook: dict[str, Any], times: Times, tables: dict[str, 
         cause, share = "compute", sum(stages[stage] for stage in COMPUTE)
     match cause:
         case "cache":
-            verdict = _cache(config, outlook, tables, share)
+            verdict = _cache(config.storage, outlook, tables, share)
         case "reading":
             verdict = _reading(len(job.train), workers, share)
         case "compute":
-            verdict = _compute(config, stages, share, gpu)
+            verdict = _compute(config.train, stages, share, gpu)
         case _:
             verdict = _overhead(config, cause, share)
     rank = max(ranks, key=lambda rank: sum(times[rank][stage] for stage in _CAUSES.get(cause, COMPUTE)))
@@ -80,7 +82,7 @@ def _slowest(times: Times, workers: int) -> tuple[list[int], dict[str, float]]:
     return [rank, partner], stages
 
 
-def _cache(config: Config, outlook: dict[str, Any], tables: dict[str, Counts], share: float) -> _Verdict:
+def _cache(storage: StorageConfig, outlook: dict[str, Any], tables: dict[str, Counts], share: float) -> _Verdict:
     traffic = {name: counts["ssd_read_bytes"] + counts["ssd_write_bytes"] for name, counts in tables.items()}
     if not any(traffic.values()):
         finding = f"waited {share:.0%} of the time for rows to be made or found in memory, with none on SSD"
@@ -99,7 +101,7 @@ def _cache(config: Config, outlook: dict[str, Any], tables: dict[str, Counts], s
         more = "That is over half of a shard's free memory, so add machines, or set embedding.dtype=bfloat16."
         return _Verdict(finding, f"{advice} misses. {more}", [], table)
     first_uses = "Most misses are a row's first use, so a larger cache would not help."
-    if config.storage.bulk_init_chunk_size:
+    if storage.bulk_init_chunk_size:
         setting = "storage.bulk_init_chunk_size=0"
         return _Verdict(finding, f"{first_uses} {setting} makes new rows instead of reading them.", [setting], table)
     return _Verdict(finding, f"{first_uses} Put storage.dir on a faster local disk, or add machines.", [], table)
@@ -134,8 +136,7 @@ def _reading(groups: int, workers: int, share: float) -> _Verdict:
     return _Verdict(finding, advice)
 
 
-def _compute(config: Config, stages: dict[str, float], share: float, gpu: bool) -> _Verdict:
-    train = config.train
+def _compute(train: TrainConfig, stages: dict[str, float], share: float, gpu: bool) -> _Verdict:
     if gpu:
         finding = f"computed {share:.0%} of the time, and waited for the GPU for {stages['device']:.0%}"
     else:

@@ -64,15 +64,17 @@ def prepare_job(config: Config) -> Job:
     """
     archive, warm, fitted = Archive(Folder(config.run_dir)), None, Fitted()
     if last := archive.latest():
-        check_same_source(config, last)
+        check_same_source(config.run.warm_start, config.run_dir, last)
         config, fitted = in_stored_order(config, last.settings), last.fitted
     elif warm := find_warm_start(config):
-        config, fitted = in_stored_order(config, warm.manifest.settings), warm.fitted(config)
+        config, fitted = in_stored_order(config, warm.manifest.settings), warm.fitted(config.data)
     begun = last.settings.get(TABLE_VERSIONS, {}) if last else None
     settings = fixed_settings(config, begun)
     if last:
         check_settings(settings, last.settings, config.run_dir)
-    files = find_training_files(config.data, last.data if last else None, config.run_dir, pretrained_locations(config))
+    files = find_training_files(
+        config.data, last.data if last else None, config.run_dir, pretrained_locations(config.tables)
+    )
     dataset = open_dataset(replace(config, fitted=fitted), files.paths, begun)
     config = dataset.config
     settings[BAD_ROWS] = dataset.skipped_train_rows

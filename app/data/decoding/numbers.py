@@ -12,6 +12,8 @@ from .arrays import BadValueError, by_row, flatten, is_text, is_time, nulls_of
 
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "\\N")
 """How text spells a missing number."""
+INTEGER = r"^-?(0|[1-9]\d*)$"
+"""An integer in text, of any length. With a leading zero, it is a code instead."""
 _WORDS: dict[str, float | None] = {
     **dict.fromkeys(("true", "t", "yes", "y"), 1.0),
     **dict.fromkeys(("false", "f", "no", "n"), 0.0),
@@ -19,6 +21,16 @@ _WORDS: dict[str, float | None] = {
 }
 _DAY_SECONDS = 86_400
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+def is_missing(text: pa.Array) -> pa.Array:
+    """Return a mask of the strings that spell a missing number, such as NA."""
+    return pc.is_in(text, pa.array(MISSING, text.type))
+
+
+def missing_to_null(text: pa.Array) -> pa.Array:
+    """Return the strings, with a null for each that spells a missing number."""
+    return pc.if_else(is_missing(text), None, text)
 
 
 def as_numbers(array: pa.Array) -> pa.Array:

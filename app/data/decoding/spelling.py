@@ -23,7 +23,7 @@ from .arrays import (
     unwrapped,
 )
 from .ids import spelled
-from .numbers import MISSING
+from .numbers import missing_to_null
 
 ROUNDED_ID = r"^-?\d([.,]\d+)?[eE]\+\d+$"
 """How a spreadsheet shows a long integer."""
@@ -100,7 +100,7 @@ def _respell(values: pa.Array, integers: bool) -> pa.Array:
     buffers = [None if present.all() else pa.array(present).buffers()[1], pa.py_buffer(ends), pa.py_buffer(text)]
     result = pa.Array.from_buffers(pa.large_string() if source == _TEXT else pa.large_binary(), len(values), buffers)
     if integers and text[: ends[-1]].max(initial=0) > _NINE:
-        return pc.if_else(pc.is_in(result, pa.array(MISSING, result.type)), None, result)
+        return missing_to_null(result)
     return result
 
 

@@ -13,13 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...config import Config
-from ...config.data import MAX_VECTOR
+from ...config.data import MAX_VECTOR, DataConfig
 from ...config.fitted import Fitted
 from ...errors import InputError
 from ..columns import Column
 from ..decoding.arrays import flatten, is_list, is_text, plain
 from ..decoding.decoder import Decoder
-from ..decoding.numbers import MISSING, as_word, to_words
+from ..decoding.numbers import INTEGER, as_word, is_missing, to_words
 from ..reading.files import PIECE_ROWS, GroupReader
 from ..reading.groups import RowGroup
 from ..records import Records
@@ -71,15 +71,15 @@ def _are_integers(ids: pa.Array) -> bool | None:
     if not is_text(ids.type):
         return True
     distinct = pc.unique(ids.cast(pa.large_binary())).drop_null()
-    distinct = distinct.filter(pc.invert(pc.is_in(distinct, pa.array(MISSING, distinct.type))))
-    return pc.all(pc.match_substring_regex(distinct, r"^-?(0|[1-9]\d*)$")).as_py()
+    distinct = distinct.filter(pc.invert(is_missing(distinct)))
+    return pc.all(pc.match_substring_regex(distinct, INTEGER)).as_py()
 
 
 def _fit_numbers(config: Config, groups: Sequence[RowGroup]) -> Fitted:
     """Find the dense columns' widths, how each label marks a negative, and which columns need float64."""
     decoder, fitted = Decoder(config), config.fitted
     labels = [column for column in decoder.labels if config.data.threshold_of(column.name) is None]
-    scaled = _scaled_or_cut(config, decoder)
+    scaled = _scaled_or_cut(config.data, fitted, decoder)
     lengths, words = defaultdict[str, Counter[int]](Counter), defaultdict[str, Counter[str | None]](Counter)
     signs, numbers = Counter[str](), {column: np.empty(0) for column in scaled}
     read = functools.partial(numbers_in, decoder, precise=True)
@@ -99,19 +99,19 @@ def _fit_numbers(config: Config, groups: Sequence[RowGroup]) -> Fitted:
         fitted,
         widths=_widths(lengths) | fitted.widths,
         signed_labels=[name for name, balance in signs.items() if balance > 0],
-        negative_labels=_negative_labels(config, words),
+        negative_labels=_negative_labels(config.data, words),
         precise=fitted.precise | {x.name: _need_float64(values[:_COMPARED_NUMBERS]) for x, values in numbers.items()},
     )
 
 
-def _scaled_or_cut(config: Config, decoder: Decoder) -> list[Column]:
+def _scaled_or_cut(data: DataConfig, fitted: Fitted, decoder: Decoder) -> list[Column]:
     """Return the columns that are standardised or bucketed, and whose precision is not settled yet.
 
     Either transform would make their small differences large.
     """
-    columns = [column for column in decoder.dense if "standardise" in config.data.transforms_of(column.name)]
+    columns = [column for column in decoder.dense if "standardise" in data.transforms_of(column.name)]
     columns += [column for column in decoder.ids if column.role == "weights"]
-    return [column for column in columns if column.cell_rule > 1 and column.name not in config.fitted.precise]
+    return [column for column in columns if column.cell_rule > 1 and column.name not in fitted.precise]
 
 
 def _need_float64(numbers: np.ndarray) -> bool:
@@ -138,11 +138,11 @@ def _words(decoder: Decoder, records: Records, column: Column) -> list[str | Non
         return to_words(decoder.lists(records, column))
 
 
-def _negative_labels(config: Config, words: dict[str, Counter[str | None]]) -> dict[str, str]:
+def _negative_labels(data: DataConfig, words: dict[str, Counter[str | None]]) -> dict[str, str]:
     """Return each word label's commonest word other than its positive one."""
     negatives = {}
     for name, counts in words.items():
-        others = (word for word, _ in counts.most_common() if word and word != as_word(config.data.positive_of(name)))
+        others = (word for word, _ in counts.most_common() if word and word != as_word(data.positive_of(name)))
         if negative := next(others, None):
             negatives[name] = negative
     return negatives

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from ..columns import Column
 from ..decoding.arrays import BadValueError, bytes_and_offsets, flatten, nest, rows_of
-from ..decoding.numbers import MISSING
+from ..decoding.numbers import INTEGER, is_missing
 from ..decoding.spelling import ROUNDED_ID, rounded_id_problem
 from ..decoding.text_lists import split_lists
 
@@ -19,7 +19,7 @@ Reject = Callable[[int, str], None]
 _SPELLINGS = pa.array(["", "true", "True", "TRUE", "false", "False", "FALSE"])
 _MEANINGS = pa.array([None, *"111000"], pa.string())
 _THOUSANDS = r"^[-+]?[1-9]\d{0,2}(\.\d{3})+$"
-_INTEGER, SHORT_INTEGER = r"^-?(0|[1-9]\d*)$", r"^(0|-?[1-9]\d{0,17})$"
+SHORT_INTEGER = r"^(0|-?[1-9]\d{0,17})$"
 
 
 def to_lists(cells: pa.Array, separator: str | None, reject: Reject) -> pa.Array:
@@ -111,8 +111,8 @@ class Cells:
         NA is a gap among integers, but among words it is Namibia. So only the whole file tells.
         """
         if self._only_integers and len(distinct := pc.unique(elements).drop_null()):
-            gaps = pc.is_in(distinct, pa.array(MISSING, distinct.type))
-            integers = pc.match_substring_regex(distinct, SHORT_INTEGER if self.column.role == "raw" else _INTEGER)
+            gaps = is_missing(distinct)
+            integers = pc.match_substring_regex(distinct, SHORT_INTEGER if self.column.role == "raw" else INTEGER)
             self._only_integers = pc.all(pc.or_(gaps, integers)).as_py()
             self._any_integer |= pc.any(integers).as_py()
             self.has_gaps |= pc.any(gaps).as_py()

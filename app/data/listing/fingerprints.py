@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -74,10 +75,19 @@ class Seal:
         now = stamp(path)
         return bool(now) and (now == self.stamp or _same_content(self, path, now))
 
+    def has_hashes_of(
+        self, path: str, stamp_now: str, fingerprint_of: Callable[[str], str], digest_of: Callable[[str], str]
+    ) -> bool:
+        """Return whether the file at `path`, which may be another file, has the recorded content.
+
+        The caller gives the two hash functions, which it may cache. All of the file is read only if its stamp is new.
+        """
+        if not self.fingerprint or fingerprint_of(path) != self.fingerprint:
+            return False
+        return stamp_now == self.stamp or not self.digest or digest_of(path) == self.digest
+
 
 @functools.lru_cache(maxsize=2**16)
 def _same_content(seal: Seal, path: str, stamp_now: str) -> bool:
-    """Return whether the file has the sealed content. It is read only once for each stamp that it has."""
-    if not seal.fingerprint or fingerprint(path) != seal.fingerprint:
-        return False
-    return not seal.digest or digest(path) == seal.digest
+    """Return whether the file has the recorded content. It is read only once for each stamp that it has."""
+    return seal.has_hashes_of(path, stamp_now, fingerprint, digest)

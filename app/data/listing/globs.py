@@ -5,12 +5,12 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from ...filesystems.local import SCRATCH_PREFIX
+
 
 def is_hidden(name: str) -> bool:
     """Return whether a file or folder is a writer's bookkeeping. As in Spark, the partition `_day=1` is not."""
-    return (
-        name.startswith((".", "embank-scratch-")) or (name.startswith("_") and "=" not in name) or name.endswith(".crc")
-    )
+    return name.startswith((".", SCRATCH_PREFIX)) or (name.startswith("_") and "=" not in name) or name.endswith(".crc")
 
 
 @dataclass(frozen=True)

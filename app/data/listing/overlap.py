@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from itertools import filterfalse
 
-from ...config import Config
+from ...config import TableConfig
 from ...config.data import DataConfig
 from ...filesystems import locate
 from ...text.uris import is_uri, join
@@ -17,9 +17,9 @@ from .listed import versions_of
 log = logging.getLogger(__name__)
 
 
-def pretrained_locations(config: Config) -> dict[str, str]:
+def pretrained_locations(tables: Mapping[str, TableConfig]) -> dict[str, str]:
     """Return each table's `init_from`, by its dotted key."""
-    return {f"tables.{name}.init_from": table.init_from for name, table in config.tables.items() if table.init_from}
+    return {f"tables.{name}.init_from": table.init_from for name, table in tables.items() if table.init_from}
 
 
 def list_training_files(data: DataConfig, run_dir: str, pretrained: Mapping[str, str]) -> list[str]:

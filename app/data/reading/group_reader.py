@@ -6,13 +6,12 @@ from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ...errors import InputError
 from ...text.uris import is_uri, join
 from ..columns import Column
 from ..decoding.arrays import map_elements
-from ..decoding.numbers import MISSING
+from ..decoding.numbers import missing_to_null
 from ..listing.listed import explaining_vacuum, folder_value
 from ..records import Records
 from .conversion import ROW_FIELD
@@ -79,7 +78,7 @@ class GroupReader:
                 elif column.field not in arrays:
                     arrays[column.field] = pa.nulls(count)
             elif column.role == "ids" and integers.get(column.field):
-                arrays[column.field] = map_elements(arrays[column.field], _without_gaps)
+                arrays[column.field] = map_elements(arrays[column.field], missing_to_null)
         return Records(group.path, rows, arrays, group.copy.unit if group.copy else "row")
 
 
@@ -108,7 +107,3 @@ def _blaming_changes(group: RowGroup) -> Iterator[None]:
         except InputError:
             _refuse_if_changed(group)
             raise
-
-
-def _without_gaps(text: pa.Array) -> pa.Array:
-    return pc.if_else(pc.is_in(text, pa.array(MISSING, text.type)), None, text)
