@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..errors import EmbankError, StorageError
 from ..tracking.failures import Failures
 from .folder import PARTIAL, Folder
-from .manifest import DamageError, Manifest, WholeFile, explaining_damage, needing
+from .manifest import DamageError, Manifest, WholeFile, explaining_damage, missing_as_damage
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Archive:
 
     def read_whole(self, file: WholeFile) -> bytes:
         """Return a file's content. Raises DamageError if it is missing or its checksum does not match."""
-        with needing(file.name):
+        with missing_as_damage(file.name):
             content = self.folder.read(file.name)
         if hashlib.sha256(content).hexdigest() != file.sha256:
             raise DamageError(file.name, "its checksum does not match")

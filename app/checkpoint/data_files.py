@@ -9,14 +9,14 @@ from ..config.data import DataConfig
 from ..data.listing.delta_tables import TableVersion
 from ..data.listing.discovery import list_as_begun
 from ..data.listing.file_threads import map_files
-from ..data.listing.fingerprints import WHOLE_BYTES, Seal, digest, fingerprint, stamp
+from ..data.listing.fingerprints import WHOLE_BYTES, FileSignature, digest, fingerprint, stamp
 from ..data.listing.globs import is_hidden
 from ..data.listing.listed import ListedFile, explaining_vacuum, part_of, version_of
 from ..data.listing.overlap import among, inside, list_training_files
 from ..data.read_errors import reading
 from ..filesystems import open_file
 from ..text.uris import without_credentials
-from .moved_files import Sought, find_again
+from .moved_files import RecordedFile, find_again
 
 _MOST_HASHED_PARQUET = 2**30
 
@@ -42,8 +42,8 @@ class DataFile:
         return TableVersion._make(self.table) if self.table else None
 
     @property
-    def seal(self) -> Seal:
-        return Seal(self.stamp, self.fingerprint, self.digest)
+    def signature(self) -> FileSignature:
+        return FileSignature(self.stamp, self.fingerprint, self.digest)
 
 
 @dataclass(frozen=True)
@@ -67,13 +67,13 @@ def find_training_files(
     """
     if recorded is None:
         paths = list_training_files(data, run_dir, pretrained or {})
-        return _sealed(paths, _record(paths), 0)
+        return _with_signatures(paths, _record(paths), 0)
 
     versions = sorted({file.version for file in recorded if file.version})
     # Before version 3, a glob took the files below a hidden folder too.
     hidden = any(_is_below_hidden(file.path, data) for file in recorded if not file.version)
     listed = list_as_begun("data.train", data.train, versions, hidden)
-    found = find_again([Sought(file.path, file.seal, file.version) for file in recorded], listed, run_dir)
+    found = find_again([RecordedFile(file.path, file.signature, file.version) for file in recorded], listed, run_dir)
     paths = [path for path, _ in found]
     files = [replace(file, stamp=now) for file, (_, now) in zip(recorded, found, strict=True)]
 
@@ -84,7 +84,7 @@ def find_training_files(
         )
     others = (path for path in set(listed) - set(paths) if not (hidden and _is_below_hidden(path, data)))
     vectors = among(list_as_begun("init_from", list((pretrained or {}).values()), ()))
-    return _sealed(paths, files, sum(not (evaluated(path) or own(path) or vectors(path)) for path in others))
+    return _with_signatures(paths, files, sum(not (evaluated(path) or own(path) or vectors(path)) for path in others))
 
 
 def _is_below_hidden(path: str, data: DataConfig) -> bool:
@@ -92,9 +92,9 @@ def _is_below_hidden(path: str, data: DataConfig) -> bool:
     return any(all(name not in location for location in data.train) for name in filter(is_hidden, path.split("/")))
 
 
-def _sealed(paths: Sequence[str], files: list[DataFile], arrived: int) -> TrainingFiles:
+def _with_signatures(paths: Sequence[str], files: list[DataFile], arrived: int) -> TrainingFiles:
     pairs = zip(paths, files, strict=True)
-    return TrainingFiles([ListedFile(path, part_of(path), file.seal) for path, file in pairs], files, arrived)
+    return TrainingFiles([ListedFile(path, part_of(path), file.signature) for path, file in pairs], files, arrived)
 
 
 def _record(paths: Sequence[str]) -> list[DataFile]:

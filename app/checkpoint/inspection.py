@@ -15,7 +15,7 @@ from ..text.tables import make_table
 from .archive import Archive
 from .folder import Folder
 from .manifest import DamageError, Manifest, RowFile, WholeFile
-from .pinning import MOST_TRIES, PinnedFolder, linked, outrun
+from .pinning import MOST_TRIES, PinnedFolder, hard_links, outrun_error
 from .resumable import stored_layout
 from .rowfile import read_rows
 
@@ -33,7 +33,7 @@ def inspect_run(location: str, verify: bool, scratch: Path | None = None) -> dic
     for _ in range(MOST_TRIES):
         found, damage = _read_manifests(archive)
         files = {file.name: file for manifest in reversed(found.values()) for file in manifest.files}
-        pinned = linked(location, list(files), scratch or Path(tempfile.gettempdir())) if verify else nullcontext()
+        pinned = hard_links(location, list(files), scratch or Path(tempfile.gettempdir())) if verify else nullcontext()
         with pinned as pins:
             pinned_archive = Archive(PinnedFolder(location, pins))
             faults |= {name: _fault(pinned_archive, files[name], found, verify) for name in files if name not in faults}
@@ -41,7 +41,7 @@ def inspect_run(location: str, verify: bool, scratch: Path | None = None) -> dic
         manifests = [x for name, x in found.items() if name in live or not any(faults[file.name] for file in x.files)]
         if manifests or damage:
             return _report(archive, manifests, damage, faults, verify)
-    raise outrun(location)
+    raise outrun_error(location)
 
 
 def _read_manifests(archive: Archive) -> tuple[dict[str, Manifest], list[DamageError]]:

@@ -17,7 +17,7 @@ from ..storage.layout import RowLayout
 from ..text.uris import is_uri
 from .data_files import DataFile
 from .manifest_checks import check_manifest
-from .shapes import MalformedError, check_shape, require
+from .stored_types import MalformedError, check_type, require
 
 VERSION = 3
 
@@ -31,7 +31,7 @@ class DamageError(Exception):
 
 
 @contextmanager
-def needing(name: str) -> Iterator[None]:
+def missing_as_damage(name: str) -> Iterator[None]:
     """Turn a FileNotFoundError in the block into a DamageError for the file of this name."""
     try:
         yield
@@ -229,7 +229,7 @@ def _verified(whole: dict[str, Any], name: str, shown: str) -> dict[str, Any]:
     if version == 1:
         _give_tables_their_own_rule(body["settings"])
         body["descent"] = {"attempts": [[whole["sha256"][:16], body["history"]["step"]]]}  # The checksum names it.
-    check_shape(Manifest, body, "")
+    check_type(Manifest, body, "")
     check_manifest(body)
     if version == 2 and (source := body["descent"].get("source")):
         body["descent"]["way_to_source"] = way_between(body["config"]["run"]["dir"], source)

@@ -11,8 +11,8 @@ from ..data.listing.delta_tables import TableVersion
 from ..embedding.shard import COUNTERS
 from ..kernels.hashing import PARTITIONS
 from ..storage.layout import UNTRAINED, RowLayout
-from .resumable import BAD_ROWS, completed, stored_layout
-from .shapes import check_shape, require
+from .resumable import BAD_ROWS, stored_layout, with_implied_settings
+from .stored_types import check_type, require
 
 _MOST_STEPS, _MOST_COUNTED = 2**31 - 1, 2**63 - 1  # A row holds its step in 32 bits.
 _TABLE_VERSION = GenericAlias(tuple, tuple(get_type_hints(TableVersion).values()))
@@ -44,7 +44,7 @@ def check_manifest(body: dict[str, Any]) -> None:
     require(body["data"], "data")
     for file in body["data"]:
         if file.get("table"):
-            check_shape(_TABLE_VERSION, file["table"], "data.table")
+            check_type(_TABLE_VERSION, file["table"], "data.table")
     require(body["layers"], "layers")
     for layer in body["layers"]:
         require(0 < layer["step"] <= step, "layers.step")
@@ -57,17 +57,17 @@ def check_manifest(body: dict[str, Any]) -> None:
 
 
 def _check_settings(settings: dict[str, Any]) -> None:
-    check_shape(list[str], tables := settings.get("tables"), "settings.tables")
+    check_type(list[str], tables := settings.get("tables"), "settings.tables")
     require(tables and len(set(tables)) == len(tables), "settings.tables")
     in_tables = [f"tables.{name}.{key}" for name in settings["tables"] for key in _IN_TABLE_SINCE_VERSION_1]
     for key in (*_SINCE_VERSION_1, *in_tables):
         require(settings.get(key) is not None, f"settings.{key}")
-    for key, value in completed(settings).items():
+    for key, value in with_implied_settings(settings).items():
         general = f"tables.*.{key.rpartition('.')[2]}" if key.startswith("tables.") else key
         if general in _STORED_AS:
-            check_shape(_STORED_AS[general], value, f"settings.{key}")
+            check_type(_STORED_AS[general], value, f"settings.{key}")
         elif field := _FIELDS.get(general):
-            check_shape(field.type, value, f"settings.{key}")
+            check_type(field.type, value, f"settings.{key}")
             require(type(value) is not int or field.metadata["limits"].allow(value), f"settings.{key}")
 
 
@@ -81,7 +81,7 @@ def _check_history(history: dict[str, Any], tables: list[str]) -> None:
         require(all(abs(count) <= _MOST_COUNTED for count in counts.values()), "history.tables")
     for result in history.get("evaluations", []):
         for name, kind in (("step", int), ("best", bool), ("metrics", dict[str, Any])):
-            check_shape(kind, result.get(name), f"history.evaluations.{name}")
+            check_type(kind, result.get(name), f"history.evaluations.{name}")
 
 
 def _check_descent(descent: dict[str, Any], step: int) -> None:
@@ -100,7 +100,7 @@ def _check_fitted(fitted: dict[str, Any]) -> None:
 
 
 def _check_config(config: dict[str, Any], tables: list[str]) -> None:
-    check_shape(Config, config, "config")
+    check_type(Config, config, "config")
     require(config["tables"].keys() == set(tables), "config.tables")
     require(config.get("run", {}).get("dir"), "config.run.dir")
     require({"eval", "group", "delimiter"} <= config["data"].keys(), "config.data")

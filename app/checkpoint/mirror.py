@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from .folder import Folder
-from .manifest import Manifest, RowFile, needing
+from .manifest import Manifest, RowFile, missing_as_damage
 
 
 class Mirror:
@@ -28,7 +28,7 @@ class Mirror:
     def holding(self, source: Folder, file: RowFile) -> Folder:
         """Return the mirror's folder, after adding the file from `source` if the mirror lacks it."""
         if self.folder.size(file.name) is None:
-            with needing(file.name):
+            with missing_as_damage(file.name):
                 self.add(source, file.name)
         return self.folder
 

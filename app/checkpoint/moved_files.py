@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..data.columns import partitions
 from ..data.listing.delta_tables import TableVersion
 from ..data.listing.discovery import identity
-from ..data.listing.fingerprints import Seal, digest, fingerprint, stamp
+from ..data.listing.fingerprints import FileSignature, digest, fingerprint, stamp
 from ..data.listing.listed import explaining_vacuum, version_of
 from ..errors import InputError
 from ..text.uris import is_uri, last_part, without_credentials
@@ -22,16 +22,16 @@ _LIKENESSES: list[Callable[[str], Hashable]] = [
 ]
 
 
-class Sought(NamedTuple):
+class RecordedFile(NamedTuple):
     """A training file to find again, as a checkpoint recorded it."""
 
     path: str
     """Where the file was when the run began."""
-    seal: Seal
+    signature: FileSignature
     version: TableVersion | None
 
 
-def find_again(files: Sequence[Sought], paths: Sequence[str], run_dir: str) -> list[tuple[str, str]]:
+def find_again(files: Sequence[RecordedFile], paths: Sequence[str], run_dir: str) -> list[tuple[str, str]]:
     """Return each file's present path, from among `paths`, and its stamp.
 
     Raises InputError, which refuses the resume, if a file has changed or is gone.
@@ -47,7 +47,7 @@ def find_again(files: Sequence[Sought], paths: Sequence[str], run_dir: str) -> l
     return [(search.found[at], search.stamp(search.found[at])) for at in range(len(files))]
 
 
-def _refusal(file: Sought, is_replaced: bool, run_dir: str) -> InputError:
+def _refusal(file: RecordedFile, is_replaced: bool, run_dir: str) -> InputError:
     if file.version and not is_replaced:
         return file.version.lost(f"data.train no longer has {file.path} as a part of that version")
     change = "has changed" if is_replaced else "is no longer in data.train"
@@ -63,7 +63,7 @@ class _Search:
     Every pass looks a file up by a key, so the work is linear even if all files have one name.
     """
 
-    def __init__(self, files: Sequence[Sought], paths: Sequence[str]) -> None:
+    def __init__(self, files: Sequence[RecordedFile], paths: Sequence[str]) -> None:
         self._files, self._paths = files, paths
         self.found: dict[int, str] = {}
         """The present path of each file that has been found, by the file's number."""
@@ -95,7 +95,7 @@ class _Search:
             if (key := (likeness(path), _table(version_of(path)))) in wanted:
                 twins.setdefault((key, self._fingerprint(path)), deque()).append(path)
         for at, file, key in sought:
-            free = twins.get((key, file.seal.fingerprint), deque())
+            free = twins.get((key, file.signature.fingerprint), deque())
             if match := next((path for path in free if self._is_at(file, path)), None):
                 self.found[at] = match
                 free.remove(match)
@@ -105,9 +105,9 @@ class _Search:
 
         Before version 3, a run took a file once under each of its names, and now only one of them is listed.
         """
-        found = {self._files[at].seal.fingerprint: at for at in self.found}
+        found = {self._files[at].signature.fingerprint: at for at in self.found}
         for at, file in list(self._sought()):
-            if (twin := found.get(file.seal.fingerprint)) is None or file.version or at in self.changed:
+            if (twin := found.get(file.signature.fingerprint)) is None or file.version or at in self.changed:
                 continue
             values = partitions(self._files[twin].path)
             same_columns = all(values.get(key, value) == value for key, value in partitions(file.path).items())
@@ -120,15 +120,15 @@ class _Search:
         alike = (path for path in self._free() if _table(version_of(path)) == _table(file.version))
         return at in self.changed or last_part(file.path) in map(last_part, alike)
 
-    def _sought(self) -> Iterator[tuple[int, Sought]]:
+    def _sought(self) -> Iterator[tuple[int, RecordedFile]]:
         return ((at, file) for at, file in enumerate(self._files) if at not in self.found)
 
     def _free(self) -> list[str]:
         taken = set(self.found.values())
         return [path for path in self._paths if path not in taken]
 
-    def _is_at(self, file: Sought, path: str) -> bool:
-        return file.seal.has_hashes_of(path, self.stamp(path), self._fingerprint, self._digest)
+    def _is_at(self, file: RecordedFile, path: str) -> bool:
+        return file.signature.has_hashes_of(path, self.stamp(path), self._fingerprint, self._digest)
 
 
 def _fingerprint(path: str) -> str:

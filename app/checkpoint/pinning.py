@@ -12,7 +12,7 @@ from ..storage.scratch import scratch_folder
 from ..text.uris import is_uri
 from .archive import Archive
 from .folder import Folder
-from .manifest import DamageError, Manifest, needing
+from .manifest import DamageError, Manifest, missing_as_damage
 
 MOST_TRIES = 10
 
@@ -21,7 +21,7 @@ class RetiredError(StorageError):
     """The run has deleted the checkpoint that was being read, and has a newer one."""
 
 
-def outrun(location: str) -> StorageError:
+def outrun_error(location: str) -> StorageError:
     """Return the error for a reader that a live run has outrun `MOST_TRIES` times."""
     return StorageError(
         f"The run in {location} has retired {MOST_TRIES} checkpoints in a row while they were read. "
@@ -55,7 +55,7 @@ def _pin_of(pins: Path, name: str) -> Path:
 
 
 @contextmanager
-def linked(location: str, names: Sequence[str], scratch: Path) -> Iterator[Path | None]:
+def hard_links(location: str, names: Sequence[str], scratch: Path) -> Iterator[Path | None]:
     """Yield a folder of hard links to a run's files, or None where there can be none, as in an object store.
 
     A link must be on its file's file system. If `scratch` is not, the folder is in the run's own.
@@ -82,7 +82,7 @@ def copy_files(location: str, manifest: Manifest, names: Sequence[str], pins: Pa
             unneeded.unlink()
         for pin, name in wanted.items():
             if not pin.exists():
-                with noticing_retirement(archive, manifest), needing(name):
+                with noticing_retirement(archive, manifest), missing_as_damage(name):
                     content = archive.folder.read(name)
                 pin.write_bytes(content)
 

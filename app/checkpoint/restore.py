@@ -82,7 +82,7 @@ def restore_rows(saved: SavedRows, plan: ShardingPlan, rank: int, shard: Shard) 
                         continue
                     new[new] = ~cache.store.holds(records["table"][new], records["id"][new])
                     cache.store.write(records if new.all() else records.compress(new))
-                    cache.census.add(records["table"][new], records["step"][new])
+                    cache.row_counter.add(records["table"][new], records["step"][new])
                     yield int(new.sum()) if cache in shard.own_caches else 0
 
 

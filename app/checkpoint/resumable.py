@@ -9,7 +9,7 @@ from typing import Any
 from ..config import Config, SparseConfig
 from ..data.listing.delta_tables import Versions
 from ..data.pretrained import fingerprints_of, list_pretrained
-from ..embedding.optimizers import moments
+from ..embedding.optimizers import moment_sizes
 from ..errors import InputError
 from ..storage.layout import RowLayout
 
@@ -78,12 +78,12 @@ def _fixed_in_table(config: SparseConfig, name: str, begun: Versions | None) -> 
 
 def check_settings(now: dict[str, Any], then: dict[str, Any], run_dir: str) -> None:
     """Refuse a resume whose fixed settings mean something else than the checkpoint's."""
-    meant, then = meanings(now), completed(then)
+    meant, then = normalised_settings(now), with_implied_settings(then)
     changes = [
         f"the content of {key} has changed"
         if key.endswith(".init_from")
         else f"{key} was {json.dumps(then[key])} and is now {json.dumps(now[key])}"
-        for key, value in meanings(then).items()
+        for key, value in normalised_settings(then).items()
         if key in now and key != TABLE_VERSIONS and meant[key] != value
     ]
     if len(changes) > _MOST_NAMED:
@@ -105,12 +105,12 @@ def stored_layout(settings: dict[str, Any], table: str) -> RowLayout:
     dim, frozen, optimizer, dtype = (
         settings[f"tables.{table}.{key}"] for key in ("dim", "frozen", "optimizer", "dtype")
     )
-    return RowLayout(dim, 0 if frozen else sum(moments(optimizer, dim)), dtype=dtype)
+    return RowLayout(dim, 0 if frozen else sum(moment_sizes(optimizer, dim)), dtype=dtype)
 
 
-def meanings(settings: dict[str, Any]) -> dict[str, Any]:
+def normalised_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Return the settings in one spelling, for comparing. For example, `standardize` becomes `[standardise]`."""
-    meant = completed(settings)
+    meant = with_implied_settings(settings)
     meant["data.transforms"] = {
         column: [step.replace("standardize", "standardise") for step in _as_list(steps)]
         for column, steps in meant["data.transforms"].items()
@@ -128,7 +128,7 @@ def _as_list(value: str | list[str]) -> list[str]:
     return [value] if isinstance(value, str) else value
 
 
-def completed(settings: dict[str, Any]) -> dict[str, Any]:
+def with_implied_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Return stored settings, with the implied value of each key that version 1 did not have."""
     unset: dict[str, Any] = {f"data.{key}": value for key, value in _SINCE_VERSION_2.items()}
     for name in settings["tables"]:

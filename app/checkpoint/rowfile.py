@@ -11,7 +11,7 @@ from ..kernels.hashing import PARTITIONS, partitions_of
 from ..storage.layout import RowLayout
 from ..storage.segment import checksums
 from .folder import Folder
-from .manifest import DamageError, RowFile, needing
+from .manifest import DamageError, RowFile, missing_as_damage
 
 _HEADER = struct.Struct("<8sIIII")  # magic, version, bytes in a record, entries, CRC-32 of the entries
 _ENTRY = np.dtype([("partition", "<u2"), ("table", "<u2"), ("records", "<u4")])
@@ -82,7 +82,7 @@ def _read_directory(folder: Folder, file: RowFile, size: int) -> np.ndarray:
 
 
 def _read_exactly(folder: Folder, file: RowFile, start: int, size: int) -> bytes:
-    with needing(file.name):
+    with missing_as_damage(file.name):
         content = folder.read(file.name, start, size)
     if len(content) != size:
         raise DamageError(file.name, "it ends early")

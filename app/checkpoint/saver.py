@@ -105,7 +105,7 @@ class Saver:
             if self._process_group.rank == 0:
                 folder.write(dense_file.name, dense)
         except StorageError:
-            own.give_space_back(folder)
+            own.delete_after_failure(folder)
             raise
         described = [list(map(dataclasses.asdict, files)) for files in (own.rows, own.counters)]
         shares = self._process_group.all_gather_object(described)

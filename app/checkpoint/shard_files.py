@@ -73,7 +73,7 @@ class ShardFiles:
             folder.write(whole.name, counts)
             self.counters.append(CounterFile(whole.name, whole.bytes, whole.sha256, name, table.admit_counters))
 
-    def give_space_back(self, folder: Folder) -> None:
+    def delete_after_failure(self, folder: Folder) -> None:
         """Delete the rows of a local save that has failed, since they may have filled the disk."""
         if not folder.remote:
             with suppress(StorageError):

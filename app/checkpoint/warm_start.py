@@ -14,7 +14,7 @@ from ..text.uris import without_credentials
 from .archive import Archive
 from .folder import Folder
 from .manifest import Ancestry, History, Manifest, way_between
-from .resumable import completed, fixed_settings, meanings
+from .resumable import fixed_settings, normalised_settings, with_implied_settings
 
 _MUST_AGREE = ("dim", "optimizer", "dtype", "frozen", "hash", "buckets")
 
@@ -54,7 +54,7 @@ class WarmStart:
 
         The model has learnt from numbers that were scaled and bucketed this way, so the new data's must be too.
         """
-        before, transforms = self.manifest.fitted, meanings(self.manifest.settings)["data.transforms"]
+        before, transforms = self.manifest.fitted, normalised_settings(self.manifest.settings)["data.transforms"]
         alike = [x for x in data.dense if data.transforms_of(x) == transforms.get(x, [])]
         return replace(
             before,
@@ -72,7 +72,7 @@ def find_warm_start(config: Config) -> WarmStart | None:
         raise InputError(
             f"run.warm_start: {location} holds no checkpoint. Give the run.dir of a run that has saved one."
         )
-    settings, then = fixed_settings(config), completed(manifest.settings)
+    settings, then = fixed_settings(config), with_implied_settings(manifest.settings)
     tables = [name for name in config.tables if _goes_on(name, settings, then, location)]
     changes = ""
     for what, names in (("New", config.tables), ("Dropped", then["tables"])):

@@ -94,7 +94,7 @@ def evaluate(
     encoding: Encoding = None,
 ) -> None:
     """Show the metrics of a run's last checkpoint, or of an export."""
-    from ..metrics.report import in_words
+    from ..metrics.report import format_metrics
     from ..serving.batch import evaluation
     from ..serving.runtime.coverage import Coverage
 
@@ -103,7 +103,9 @@ def evaluate(
     coverage, location = Coverage(), data and _location(data)
     metrics = evaluation.evaluate(_model(run), location, _scratch(scratch), _runner(workers), coverage, encoding)
     metrics["ids_with_row"] = coverage.shares
-    print(json.dumps(metrics, indent=2) if as_json else f"Step {metrics['step']:,}: " + "\n".join(in_words(metrics)))
+    print(
+        json.dumps(metrics, indent=2) if as_json else f"Step {metrics['step']:,}: " + "\n".join(format_metrics(metrics))
+    )
 
 
 def predict(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..errors import InputError
-from .fields import Location, refuse_repeats, refuse_strangers, setting
+from .fields import Location, refuse_repeats, refuse_unknown_names, setting
 
 MAX_BAG, MAX_VECTOR = 1_000_000, 65_536
 Transform = Literal["log1p", "standardise", "standardize"]
@@ -56,11 +56,11 @@ class DataConfig:
             raise InputError("data.label is empty. Name the column to predict.")
         refuse_repeats("data.label", self.labels)
         refuse_repeats("data.dense", self.dense)
-        refuse_strangers("data.transforms", self.transforms, "data.dense", self.dense)
+        refuse_unknown_names("data.transforms", self.transforms, "data.dense", self.dense)
         if isinstance(self.label_threshold, dict):
-            refuse_strangers("data.label_threshold", self.label_threshold, "data.label", self.labels)
+            refuse_unknown_names("data.label_threshold", self.label_threshold, "data.label", self.labels)
         if isinstance(self.positive_label, dict):
-            refuse_strangers("data.positive_label", self.positive_label, "data.label", self.labels)
+            refuse_unknown_names("data.positive_label", self.positive_label, "data.label", self.labels)
         for name in self.labels:
             if self.positive_of(name) is not None and self.threshold_of(name) is not None:
                 raise InputError(f"data.positive_label and data.label_threshold are both set for {name!r}. Keep one.")

@@ -54,7 +54,7 @@ def refuse_repeats(key: str, names: list[str]) -> None:
             raise InputError(f"{key} has {name!r} {count} times. Keep one.")
 
 
-def refuse_strangers(key: str, names: dict[str, Any], known_key: str, known: list[str]) -> None:
+def refuse_unknown_names(key: str, names: dict[str, Any], known_key: str, known: list[str]) -> None:
     """Raise InputError if the setting `key` has a name that the setting `known_key` does not list."""
     for name in names:
         if name not in known:

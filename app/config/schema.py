@@ -7,7 +7,7 @@ from typing import Any, Literal
 from ..errors import InputError
 from ..text.uris import is_uri
 from .data import DataConfig
-from .fields import Location, refuse_strangers, setting
+from .fields import Location, refuse_unknown_names, setting
 from .fitted import Fitted
 from .schedule import Schedule
 from .sparse import SparseConfig
@@ -212,7 +212,7 @@ class Config:
         if isinstance(self.data.list_separator, dict):
             inputs = [name for feature in self.features for name in (feature.column, feature.weights) if name]
             read = [*self.data.labels, *self.data.dense, *inputs]
-            refuse_strangers("data.list_separator", self.data.list_separator, "the columns that are read", read)
+            refuse_unknown_names("data.list_separator", self.data.list_separator, "the columns that are read", read)
         self.train.schedule.check("train.schedule")
         self.eval.check(self.data)
         if self.run.warm_start and self.run.warm_start == self.run.dir:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from ..errors import InputError
 from .data import MAX_VECTOR
-from .fields import Location, refuse_repeats, refuse_strangers, setting
+from .fields import Location, refuse_repeats, refuse_unknown_names, setting
 from .schedule import Schedule
 
 RowOptimizer = Literal["rowwise_adagrad", "sgd", "adagrad", "adam", "partial_rowwise_adam"]
@@ -49,7 +49,7 @@ class TableConfig:
         if not self.features:
             raise InputError(f"{key}.features is empty. List the id columns that feed this table.")
         refuse_repeats(f"{key}.features", self.features)
-        refuse_strangers(f"{key}.weights", self.weights, f"{key}.features", self.features)
+        refuse_unknown_names(f"{key}.weights", self.weights, f"{key}.features", self.features)
         if self.frozen and self.init_from is None:
             raise InputError(f"{key}.frozen needs {key}.init_from: the rows to keep.")
         if self.frozen and (self.optimizer, self.lr, self.weight_decay) != (None, None, None):

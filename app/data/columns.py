@@ -46,23 +46,23 @@ class Column:
         return self.role == "numbers" and self.cell_rule > 1 and len(route) > 1 and route[-1] == "values"
 
 
-def loosely(name: str) -> str:
+def normalised_name(name: str) -> str:
     """Return a column's name without the differences that matching ignores: `User_ID` becomes `user id`."""
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip("# \ufeff")
 
 
-class Names:
+class ColumnNames:
     """Finds columns among a file's names. If none is exact, one may differ in letter case, spaces, `_` or `-`."""
 
     def __init__(self, path: str, names: Iterable[str]) -> None:
         self._path, self._names = path, list(names)
         self._alike: dict[str, list[int]] = {}
         for at, name in enumerate(self._names):
-            self._alike.setdefault(loosely(name), []).append(at)
+            self._alike.setdefault(normalised_name(name), []).append(at)
 
     def alike(self, column: Column) -> list[int]:
         """Return the positions of the names that match the column: the exact ones, or else the loose ones."""
-        alike = self._alike.get(loosely(column.name), [])
+        alike = self._alike.get(normalised_name(column.name), [])
         return [at for at in alike if self._names[at] == column.name] or alike
 
     def find(self, column: Column) -> int | None:
@@ -101,7 +101,7 @@ def partitions(path: str) -> dict[str, str | None]:
 def partition(path: str, column: Column) -> pa.Scalar | None:
     """Return the value that a path's Hive partitions give this column, or None if they do not name it."""
     values = partitions(path)
-    at = Names(path, values).find(column) if values else None
+    at = ColumnNames(path, values).find(column) if values else None
     return None if at is None else pa.scalar(list(values.values())[at], pa.string())
 
 
@@ -135,7 +135,7 @@ def find_routes(path: str, schema: pa.Schema, columns: Sequence[Column]) -> dict
     Raises InputError if a column that is required is missing, or has a type that its role cannot read.
     """
     found, routes = list(leaves(schema)), {}
-    names = Names(path, (".".join(route) for route, _ in found))
+    names = ColumnNames(path, (".".join(route) for route, _ in found))
     for column in columns:
         if (at := names.require(column)) is not None:
             route, kind = found[at]

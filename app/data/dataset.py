@@ -14,7 +14,7 @@ from .listing.discovery import list_files
 from .listing.listed import versions_of
 from .listing.overlap import list_eval_files
 from .pretrained import find_pretrained
-from .reading.conversion import FOLDER, Copy
+from .reading.conversion import FOLDER, ConvertedFile
 from .reading.files import Files, GroupReader, open_files
 from .reading.groups import RowGroup
 from .reading.selection import BadRows, hold_out
@@ -31,7 +31,7 @@ class Dataset:
     pretrained: dict[str, list[RowGroup]]
     skipped_train_rows: int
     skipped_rows: int
-    copies: list[Copy]
+    copies: list[ConvertedFile]
 
     @property
     def versions(self) -> Versions:

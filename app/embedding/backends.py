@@ -28,10 +28,10 @@ def choose_backend(device: torch.device, banks: Sequence[Bank]) -> TorchBackend:
     except ImportError as error:
         log.warning("Triton did not load (%s), so torch's slower kernels update the rows. Install triton.", error)
         return TorchBackend(device)
-    return checked(GpuBackend(device), banks)
+    return with_checked_kernels(GpuBackend(device), banks)
 
 
-def checked(backend: TorchBackend, banks: Sequence[Bank]) -> TorchBackend:
+def with_checked_kernels(backend: TorchBackend, banks: Sequence[Bank]) -> TorchBackend:
     """Return the back end, with the reference in place of each kernel that fails or disagrees for any of the banks."""
     reference = TorchBackend(backend.device)
     for kernel in ("pool", "accumulate", "update"):

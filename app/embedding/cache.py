@@ -7,13 +7,13 @@ import numpy as np
 
 from ..kernels.copying import bytes_of, copy_rows
 from ..storage.layout import UNTRAINED
-from ..storage.precision import narrow
+from ..storage.precision import from_float32
 from ..storage.store import Store
 from .banks import Bank
-from .census import Census
 from .host_tier import HostTier
 from .initial import Initializer
 from .reference import TorchBackend
+from .row_counter import RowCounter
 from .snapshot import Snapshot
 from .tier import Tier
 
@@ -41,7 +41,7 @@ class Cache:
     def __init__(
         self, bank: Bank, store: Store, initializer: Initializer, backend: TorchBackend, host_slots: int
     ) -> None:
-        self.bank, self.store, self.census = bank, store, Census(bank, len(store.read_bytes))
+        self.bank, self.store, self.row_counter = bank, store, RowCounter(bank, len(store.read_bytes))
         self._initializer, self._backend, self._layout = initializer, backend, bank.layout
         self.host = HostTier(bank.layout, store, host_slots) if host_slots else None
         self.resize(0)
@@ -105,7 +105,7 @@ class Cache:
     def initialise(self, records: np.ndarray, chosen: np.ndarray) -> None:
         """Write the first values of the rows at the positions `chosen` into `records`."""
         first = self._initializer.weights(records["table"][chosen], records["id"][chosen], self._layout.dim)
-        copy_rows(records["weights"], chosen, narrow(first, self._layout.dtype), None)
+        copy_rows(records["weights"], chosen, from_float32(first, self._layout.dtype), None)
 
     def renew(self, slots: np.ndarray, admitted: np.ndarray) -> None:
         """Make these pinned rows untrained again: with their first values if they are admitted, else zeros."""
@@ -131,7 +131,7 @@ class Cache:
 
     def mark_trained(self, slots: np.ndarray, step: int) -> None:
         """Record that this step has updated the rows in these slots."""
-        self.census.train(self.tier.slots.tables, slots, self.tier.steps[slots], step)
+        self.row_counter.train(self.tier.slots.tables, slots, self.tier.steps[slots], step)
         self.tier.steps[slots], self.tier.dirty[slots] = step, True
         self.expire(step)
 

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.copying import AHEAD, address_of, copy_rows, expect
+from ..kernels.copying import AHEAD, address_of, copy_rows, prefetch_bytes
 from ..kernels.jit import kernel, vector_kernel
-from ..kernels.lanes import LANES, LANES_BYTES, each, load, plus_product, store
-from ..kernels.parallel import spread
+from ..kernels.lanes import LANES, LANES_BYTES, broadcast, load, multiply_add, store
+from ..kernels.parallel import parallel_for
 from ..system.memory import lazy_zeros
-from .optimizers import Coefficients, Update, moments
+from .optimizers import Coefficients, Update, moment_sizes
 from .reference import DeviceBags, TorchBackend, as_stored
 from .rounding import GRIDS, round_array
 from .tbe import has_fbgemm, tbe_pool
@@ -47,19 +47,19 @@ class CpuBackend(TorchBackend):
         weights = _NO_WEIGHTS if bags.weights is None else bags.weights.numpy()
         pooled = pooled_gradients.contiguous().numpy()
         numbers = len(bags.indices) * gradients.shape[1]
-        spread(
+        parallel_for(
             _accumulate, numbers // 4, gradients.numpy(), bags.offsets.numpy(), bags.indices.numpy(), weights, pooled
         )
 
     def update(self, weights: Tensor, state: Tensor, slots: Tensor, gradients: Tensor, update: Update) -> None:
-        seconds, _ = moments(update.config.optimizer, weights.shape[1])
+        seconds, _ = moment_sizes(update.config.optimizer, weights.shape[1])
         by = Coefficients(*map(F32, update.coefficients))  # type: ignore[arg-type]
         rule = state.numpy(), slots.numpy(), gradients.numpy(), F32(float(update.scale)), seconds, by
         if update.noise is None:
-            spread(_update, gradients.numel(), weights.numpy(), slots.numpy(), *rule)
+            parallel_for(_update, gradients.numel(), weights.numpy(), slots.numpy(), *rule)
             return
         rows = weights.index_select(0, slots).float()
-        spread(_update, gradients.numel(), rows.numpy(), np.arange(len(rows)), *rule)
+        parallel_for(_update, gradients.numel(), rows.numpy(), np.arange(len(rows)), *rule)
         round_array(rows.numpy(), update.noise.numpy(), GRIDS[weights.dtype])
         self.write_rows(weights, slots.numpy(), as_stored(rows.to(weights.dtype)).numpy())
 
@@ -94,12 +94,12 @@ def _accumulate(
         for at in range(offsets[bag], offsets[bag + 1]):
             soon = indices[U64(min(at + AHEAD, len(indices) - 1))]
             if low <= soon < high:
-                expect(rows + soon * width, width)
+                prefetch_bytes(rows + soon * width, width)
             if low <= indices[at] < high:
                 target, source = rows + indices[at] * width, bags + bag * width
                 weight = weights[at] if len(weights) else F32(1)
                 for byte in range(0, 4 * whole, LANES_BYTES):
-                    store(target + byte, plus_product(load(target + byte), each(weight), load(source + byte)))
+                    store(target + byte, multiply_add(load(target + byte), broadcast(weight), load(source + byte)))
                 for column in range(whole, dim):
                     gradients[indices[at], column] += weight * pooled[bag, column]
 
@@ -133,8 +133,8 @@ def _update(
     dim, has_first = weights.shape[1], state.shape[1] > seconds
     for i in range(len(slots) * part // parts, len(slots) * (part + 1) // parts):
         if i + AHEAD < len(slots):
-            expect(address_of(weights) + rows[i + AHEAD] * weights.strides[0], weights.strides[0])
-            expect(address_of(state) + slots[i + AHEAD] * state.strides[0], state.strides[0])
+            prefetch_bytes(address_of(weights) + rows[i + AHEAD] * weights.strides[0], weights.strides[0])
+            prefetch_bytes(address_of(state) + slots[i + AHEAD] * state.strides[0], state.strides[0])
         row, gradient, kept = weights[rows[i]], gradients[i], state[slots[i]]
         direction, rate = gradient, by.rate * scale
         if has_first:

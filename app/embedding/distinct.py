@@ -41,7 +41,7 @@ class Distinct:
 
 
 @dataclass(frozen=True)
-class Bags:
+class RoutedBags:
     """A step's bags for one bank on one shard, and the rows that the step uses there."""
 
     ids: Jagged

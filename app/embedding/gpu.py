@@ -4,14 +4,14 @@ import torch
 import triton
 from torch import Tensor
 
-from .optimizers import Update, moments
+from .optimizers import Update, moment_sizes
 from .reference import DeviceBags, TorchBackend
-from .rounding import GRIDS, Grid
+from .rounding import GRIDS, FloatFormat
 from .tbe import cuda_can_pool, has_fbgemm, tbe_pool
 from .triton_kernels import add_runs, update_rows
 
 _CHUNK, _MOST_COLUMNS, _NUMBERS_PER_PROGRAM = 32, 128, 1024
-_EXACT = Grid(0, 0, 0.0)
+_EXACT = FloatFormat(0, 0, 0.0)
 
 
 class GpuBackend(TorchBackend):
@@ -46,7 +46,7 @@ class GpuBackend(TorchBackend):
             state if state.numel() else gradients,  # A kernel takes no null pointer, even one that it never follows.
             *(slots, gradients, scale, update.noise, len(slots)),
             *map(float, (*update.coefficients, grid.largest)),
-            *(dim, *moments(update.config.optimizer, dim), grid.mantissa_bits, grid.least_exponent, rows, width),
+            *(dim, *moment_sizes(update.config.optimizer, dim), grid.mantissa_bits, grid.least_exponent, rows, width),
             num_warps=min(4, max(1, rows * width // 32)),
         )
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .distinct import Bags
+from .distinct import RoutedBags
 from .reference import DeviceBags, TorchBackend
 
 
-class Learning(NamedTuple):
+class TrainedRows(NamedTuple):
     """The rows that a step updates."""
 
     slots: np.ndarray
@@ -27,7 +27,7 @@ class Lookup:
     The constructor copies the bags to the device. `resolve` then says where their rows are.
     """
 
-    def __init__(self, backend: TorchBackend, bags: Bags) -> None:
+    def __init__(self, backend: TorchBackend, bags: RoutedBags) -> None:
         self.rows, self.ids_by_feature = bags.rows, bags.ids.lengths.sum(axis=0)
         self._backend, self._host_offsets = backend, bags.ids.offsets
         self.admitted: np.ndarray | None = None
@@ -54,12 +54,12 @@ class Lookup:
         return torch.zeros(len(self.slots), self._source.shape[1], device=self._source.device)
 
     @cached_property
-    def learning(self) -> Learning:
+    def trained_rows(self) -> TrainedRows:
         """The rows to update. Read it only once all gradients have been accumulated."""
         if self.admitted is None:
-            return Learning(self.slots, self.device_slots, self.gradients, slice(None))
+            return TrainedRows(self.slots, self.device_slots, self.gradients, slice(None))
         chosen = self._backend.streams.compute.upload(np.flatnonzero(self.admitted))
-        return Learning(self.slots[self.admitted], self.device_slots[chosen], self.gradients[chosen], self.admitted)
+        return TrainedRows(self.slots[self.admitted], self.device_slots[chosen], self.gradients[chosen], self.admitted)
 
     def pool(self, start: int, stop: int) -> Tensor:
         """Return the sums of these samples' bags: [samples, features, dim]."""

@@ -14,7 +14,7 @@ from ..config import EmbeddingConfig
 from ..storage.layout import RowLayout
 
 
-def moments(optimizer: str, dim: int) -> tuple[int, int]:
+def moment_sizes(optimizer: str, dim: int) -> tuple[int, int]:
     """Return how many second and first moments a row keeps. Its state holds them in that order."""
     return {
         "sgd": (0, 0),
@@ -27,7 +27,7 @@ def moments(optimizer: str, dim: int) -> tuple[int, int]:
 
 def row_layout(config: EmbeddingConfig, dim: int, frozen: bool = False) -> RowLayout:
     """Return the layout of a table's rows. A frozen table keeps no optimizer state."""
-    state = 0 if frozen else sum(moments(config.optimizer, dim))
+    state = 0 if frozen else sum(moment_sizes(config.optimizer, dim))
     return RowLayout(dim, state, config.offload_optimizer_state, config.dtype)
 
 

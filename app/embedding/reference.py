@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..system.streams import Streams
-from .optimizers import Update, moments
+from .optimizers import Update, moment_sizes
 from .rounding import GRIDS, round_tensor
 
 
@@ -73,7 +73,7 @@ class TorchBackend:
 
     def update(self, weights: Tensor, state: Tensor, slots: Tensor, gradients: Tensor, update: Update) -> None:
         """Apply `gradients[i]` to the row in `slots[i]`. The slots are distinct."""
-        seconds, firsts = moments(update.config.optimizer, weights.shape[1])
+        seconds, firsts = moment_sizes(update.config.optimizer, weights.shape[1])
         by, direction, kept = update.coefficients, gradients * update.scale, state[slots]
         second, first, square = kept[:, :seconds], kept[:, seconds:], direction.square()
         if firsts:

@@ -11,7 +11,7 @@ from ..kernels.hashing import GOLDEN, MIX_FIRST, MIX_SECOND, U64, mix
 from ..kernels.jit import kernel
 
 
-class Grid(NamedTuple):
+class FloatFormat(NamedTuple):
     """The numbers that a 16-bit type can hold, in terms of float32's biased exponents."""
 
     mantissa_bits: int
@@ -21,12 +21,12 @@ class Grid(NamedTuple):
 
 
 GRIDS = {
-    torch.float16: Grid(10, 113, LARGEST_WEIGHT["float16"]),
-    torch.bfloat16: Grid(7, 8, LARGEST_WEIGHT["bfloat16"]),
+    torch.float16: FloatFormat(10, 113, LARGEST_WEIGHT["float16"]),
+    torch.bfloat16: FloatFormat(7, 8, LARGEST_WEIGHT["bfloat16"]),
 }
 
 
-def round_tensor(rows: Tensor, noise: Tensor, grid: Grid) -> Tensor:
+def round_tensor(rows: Tensor, noise: Tensor, grid: FloatFormat) -> Tensor:
     """Round float32 `rows` [rows, dim] stochastically to the grid, with a seed for each row in `noise`.
 
     Each number moves to a neighbour on the grid, with the chances that keep its expected value.
@@ -51,7 +51,7 @@ def _shifted(x: Tensor, bits: int) -> Tensor:
 
 
 @kernel
-def round_array(rows: np.ndarray, noise: np.ndarray, grid: Grid) -> None:
+def round_array(rows: np.ndarray, noise: np.ndarray, grid: FloatFormat) -> None:
     """Round NumPy rows in place, just as `round_tensor` rounds a tensor."""
     largest = np.float32(grid.largest)
     for i in range(len(rows)):

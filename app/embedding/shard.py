@@ -15,7 +15,7 @@ from ..config import SparseConfig
 from ..errors import InputError
 from ..storage.disk import Disk
 from ..storage.layout import UNTRAINED
-from ..storage.precision import widen
+from ..storage.precision import to_float32
 from ..storage.store import Store
 from ..system.background import ClosedError
 from ..system.streams import Event
@@ -210,7 +210,7 @@ class Shard:
         for cache, lookup in zip(self.caches, prefetched.lookups, strict=True):
             if cache.bank.frozen:
                 continue
-            slots, device_slots, gradients, chosen = lookup.learning
+            slots, device_slots, gradients, chosen = lookup.trained_rows
             noise = None
             if cache.bank.layout.dtype != "float32":
                 keys = lookup.rows.tables[chosen], lookup.rows.ids[chosen]
@@ -251,7 +251,7 @@ class Shard:
             if first_values and not cache.bank.frozen:
                 new = cache.is_absent(records["step"]) & ~np.isin(records["table"], list(self.admissions))
                 cache.initialise(records, np.flatnonzero(new))
-            weights = widen(records["weights"], cache.bank.layout.dtype)
+            weights = to_float32(records["weights"], cache.bank.layout.dtype)
             lookup.resolve(self.backend.streams.rows.upload(weights), np.arange(len(weights)))
 
     def _see_every_update(self) -> None:
@@ -260,7 +260,7 @@ class Shard:
     def counters(self) -> np.ndarray:
         """Return the totals so far: [COUNTERS, tables]."""
         counts = {name: x if name == "lookups" else x * self._own_tables for name, x in self._counts.items()}
-        counts["rows"] = sum((cache.census.rows for cache in self.own_caches), np.zeros_like(counts["lookups"]))
+        counts["rows"] = sum((cache.row_counter.rows for cache in self.own_caches), np.zeros_like(counts["lookups"]))
         counts["ssd_read_bytes"] = np.sum([cache.store.read_bytes for cache in self.caches], axis=0)
         counts["ssd_write_bytes"] = np.sum([cache.store.write_bytes for cache in self.caches], axis=0)
         return np.stack([counts[name] for name in COUNTERS])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..kernels.copying import AHEAD, address_of, expect
+from ..kernels.copying import AHEAD, address_of, prefetch_bytes
 from ..kernels.hashing import U64, hash_key
 from ..kernels.jit import kernel
 from ..storage.index import Index, as_keys
@@ -137,7 +137,7 @@ def _exchange_ghosts(
     for i in range(len(slots)):
         if i + AHEAD < len(slots):
             for hashes in (leaving, coming):
-                expect(address_of(ghosts) + (hashes[i + AHEAD] >> 16) % sets * 8, 8)
+                prefetch_bytes(address_of(ghosts) + (hashes[i + AHEAD] >> 16) % sets * 8, 8)
         first, before = (coming[i] >> 16) % sets * 4, 0
         for at in range(first, first + 4):
             if ghosts[at] & 0xFFF0 == coming[i] & 0xFFF0:

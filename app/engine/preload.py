@@ -16,7 +16,7 @@ from ..errors import InputError
 from ..kernels.hashing import partitions_of
 from ..sharding.plan import ShardingPlan
 from ..storage.layout import PRETRAINED, UNTRAINED
-from ..storage.precision import narrow
+from ..storage.precision import from_float32
 from ..system.stopwatch import Stopwatch
 
 _DEFAULT_CHUNK_BYTES = 16 * 2**20
@@ -111,7 +111,7 @@ class Preloader:
                     f"{table.init_from} has the id {repeated[0]} more than once. Keep one row for each id."
                 )
             _write(cache, tables, ids, weights[mine], self._step)
-            cache.census.add(tables, np.full(len(ids), self._step))
+            cache.row_counter.add(tables, np.full(len(ids), self._step))
             yield len(ids) * (cache in self._shard.own_caches)
 
     def _initialise(self, cache: Cache, number: int, chunk: int) -> Iterator[int]:
@@ -129,5 +129,5 @@ class Preloader:
 def _write(cache: Cache, tables: np.ndarray, ids: np.ndarray, weights: np.ndarray, step: int) -> None:
     """Store new rows, whose optimizer state starts at zero."""
     records = cache.bank.layout.blank(tables, ids)
-    records["step"], records["weights"] = step, narrow(weights, cache.bank.layout.dtype)
+    records["step"], records["weights"] = step, from_float32(weights, cache.bank.layout.dtype)
     cache.store.write(records)

@@ -121,7 +121,7 @@ class SparseEngine:
     def squared_norm(self, step: SparseStep) -> Tensor | float:
         """Return this rank's part of the squared norm of all rows' gradients, after `reduce`."""
         counted = (lookup for bank, lookup in self._trained(step) if self._rank == 0 or not bank.replicated)
-        return sum(torch.dot(flat := lookup.learning.gradients.reshape(-1), flat) for lookup in counted)
+        return sum(torch.dot(flat := lookup.trained_rows.gradients.reshape(-1), flat) for lookup in counted)
 
     def update(self, step: SparseStep, scale: Tensor | float, lr_factor: float) -> None:
         """Move each of the step's rows once, by its gradient times `scale`, and release the step."""

@@ -44,7 +44,7 @@ def address_of(array: np.ndarray) -> int:
 
 
 @kernel
-def expect(address: int, size: int) -> None:
+def prefetch_bytes(address: int, size: int) -> None:
     """Ask the processor to prefetch `size` bytes from `address`, or the first 512 of them."""
     for at in range(address, address + min(size, 512), 64):
         _hint(at)
@@ -80,9 +80,9 @@ def _copy_rows(
 ) -> None:
     for i in range(count):
         if i + AHEAD < len(to):
-            expect(target + to[i + AHEAD] * target_stride, size)
+            prefetch_bytes(target + to[i + AHEAD] * target_stride, size)
         if i + AHEAD < len(rows):
-            expect(source + rows[i + AHEAD] * source_stride, size)
+            prefetch_bytes(source + rows[i + AHEAD] * source_stride, size)
         copy_bytes(
             target + (to[i] if len(to) else i) * target_stride,
             source + (rows[i] if len(rows) else i) * source_stride,
@@ -101,5 +101,5 @@ def copy_runs(
     size, origin, destination = source.itemsize, address_of(source), address_of(target)
     for run in range(len(lengths)):
         if run + AHEAD < len(lengths):
-            expect(origin + starts[run + AHEAD] * size, lengths[run + AHEAD] * size)
+            prefetch_bytes(origin + starts[run + AHEAD] * size, lengths[run + AHEAD] * size)
         copy_bytes(destination + places[run] * size, origin + starts[run] * size, lengths[run] * size)

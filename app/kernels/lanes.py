@@ -49,7 +49,7 @@ def store(_context: Any, address: Any, value: Any) -> Any:
 
 
 @intrinsic
-def each(_context: Any, number: Any) -> Any:
+def broadcast(_context: Any, number: Any) -> Any:
     """Broadcast a number to every lane of a vector."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -60,7 +60,7 @@ def each(_context: Any, number: Any) -> Any:
 
 
 @intrinsic
-def plus_product(_context: Any, total: Any, a: Any, b: Any) -> Any:
+def multiply_add(_context: Any, total: Any, a: Any, b: Any) -> Any:
     """Return `total + a * b`, as one fused multiply-add where the processor has it."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

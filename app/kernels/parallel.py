@@ -16,7 +16,7 @@ def _helpers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), "kernel")
 
 
-def spread(kernel: Callable[..., None], numbers: int, *arguments: Any) -> None:
+def parallel_for(kernel: Callable[..., None], numbers: int, *arguments: Any) -> None:
     """Call `kernel(part, parts, *arguments)` for each part, on several threads, and wait for them all.
 
     `numbers` is the size of the whole job, in numbers touched. It decides how many parts are worthwhile.

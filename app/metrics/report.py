@@ -60,7 +60,7 @@ class Metrics:
         return means | {"samples": each[0]["samples"], "labels": dict(zip(self._labels, each, strict=True))}
 
 
-def in_words(metrics: dict[str, Any]) -> list[str]:
+def format_metrics(metrics: dict[str, Any]) -> list[str]:
     """Format metrics as lines for the log: one for all labels, then one for each label if there are several."""
 
     def line(scores: dict[str, Any]) -> str:

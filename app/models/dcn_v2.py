@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .layers import Mlp
-from .pooled import side_by_side
+from .layers import MLP
+from .pooled import concat_features
 
 
 class DCNv2(nn.Module):
@@ -31,7 +31,7 @@ class DCNv2(nn.Module):
             if type(count) is not int or count < 1:
                 raise ValueError(f"{name} is {count!r}. It must be a whole number above 0")
         self.features = list(feature_dims)
-        self.bottom = Mlp("bottom", dense_dim, bottom) if dense_dim else None
+        self.bottom = MLP("bottom", dense_dim, bottom) if dense_dim else None
         width = sum(feature_dims.values()) + (0 if self.bottom is None else self.bottom.outputs)
         self.cross = nn.ModuleList(
             nn.Sequential(
@@ -39,12 +39,12 @@ class DCNv2(nn.Module):
             )
             for _ in range(cross_layers)
         )
-        self.top = Mlp("top", width, top)
+        self.top = MLP("top", width, top)
         self.output = nn.Linear(self.top.outputs, labels)
 
     def forward(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
         """Return logits [samples], or [samples, labels], from `dense` [samples, dense_dim] and the pooled vectors."""
-        vectors = side_by_side(pooled, self.features)
+        vectors = concat_features(pooled, self.features)
         x = first = vectors if self.bottom is None else torch.cat([self.bottom(dense), vectors], dim=1)
         for layer in self.cross:
             x = torch.addcmul(x, first, layer(x))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .layers import Mlp, Projections
-from .pooled import side_by_side
+from .layers import MLP, Projections
+from .pooled import concat_features
 
 
 class DeepFM(nn.Module):
@@ -28,7 +28,7 @@ class DeepFM(nn.Module):
         inputs = dense_dim + sum(feature_dims.values())
         self.linear = nn.Linear(inputs, labels, bias=False)
         self.pairs = nn.Parameter(torch.ones(width, labels))
-        self.top = Mlp("top", inputs, top)
+        self.top = MLP("top", inputs, top)
         self.output = nn.Linear(self.top.outputs, labels)
 
     def forward(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
@@ -37,5 +37,5 @@ class DeepFM(nn.Module):
         if self.dense_field is not None:
             stacked = torch.cat([stacked, self.dense_field(dense)[:, None]], dim=1)
         products = (stacked.sum(dim=1).square() - stacked.square().sum(dim=1)) / 2  # Summed over all pairs of fields.
-        flat = torch.cat([dense, side_by_side(pooled, self.features)], dim=1)
+        flat = torch.cat([dense, concat_features(pooled, self.features)], dim=1)
         return (self.linear(flat) + products @ self.pairs + self.output(self.top(flat))).squeeze(1)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .interaction import pairwise_dots
-from .layers import Mlp, Projections
-from .pooled import side_by_side
+from .layers import MLP, Projections
+from .pooled import concat_features
 
 
 class DLRM(nn.Module):
@@ -30,19 +30,19 @@ class DLRM(nn.Module):
     ) -> None:
         super().__init__()
         self.features, width = list(feature_dims), max(feature_dims.values())
-        self.bottom = Mlp("bottom", dense_dim, bottom) if dense_dim else None
+        self.bottom = MLP("bottom", dense_dim, bottom) if dense_dim else None
         direct = sum(feature_dims.values()) if self.bottom is None else self.bottom.outputs
         dims = [*feature_dims.values(), *([direct] if dense_dim else [])]
         self.projections = Projections(dims, width)
         pairs = len(dims) * (len(dims) - 1) // 2
-        self.top = Mlp("top", direct + pairs, top)
+        self.top = MLP("top", direct + pairs, top)
         self.output = nn.Linear(self.top.outputs, labels)
 
     def forward(self, dense: Tensor, pooled: dict[str, Tensor]) -> Tensor:
         """Return logits [samples], or [samples, labels], from `dense` [samples, dense_dim] and the pooled vectors."""
         vectors = self.projections(pooled, self.features)
         if self.bottom is None:
-            direct, last = side_by_side(pooled, self.features), vectors.detach()[:, :0]
+            direct, last = concat_features(pooled, self.features), vectors.detach()[:, :0]
         else:
             direct = self.bottom(dense)
             last = self.projections[-1](direct)[:, None]

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..kernels.copying import address_of, copy_bytes
 from ..kernels.jit import kernel
-from ..kernels.lanes import LANES, LANES_BYTES, each, load, plus_product, store
-from ..kernels.parallel import spread
-from .layers import takes_kernels
+from ..kernels.lanes import LANES, LANES_BYTES, broadcast, load, multiply_add, store
+from ..kernels.parallel import parallel_for
+from .layers import can_use_cpu_kernels
 
 F32, U64 = np.float32, np.uint64
 
@@ -21,7 +21,7 @@ def pairwise_dots(vectors: Tensor, last: Tensor) -> Tensor:
     The vectors are those of `vectors` [samples, n, dim], followed by `last` [samples, 0 or 1, dim]. The pairs come in
     the order (0, 1), (0, 2) ... (1, 2) ...
     """
-    if takes_kernels(vectors):
+    if can_use_cpu_kernels(vectors):
         return _Dots.apply(vectors.contiguous(), last.contiguous())
     every = torch.cat([vectors, last], dim=1)
     first, second = torch.triu_indices(every.shape[1], every.shape[1], offset=1, device=every.device)
@@ -36,29 +36,32 @@ class _Dots(torch.autograd.Function):
         context.save_for_backward(vectors, last)
         count = vectors.shape[1] + last.shape[1]
         dots = vectors.new_empty(len(vectors), count * (count - 1) // 2)
-        spread(_forward, vectors.numel(), *(tensor.detach().numpy() for tensor in (vectors, last, dots)))
+        parallel_for(_forward, vectors.numel(), *(tensor.detach().numpy() for tensor in (vectors, last, dots)))
         return dots
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, ...]:
         gradients = tuple(map(torch.empty_like, context.saved_tensors))
         tensors = (*context.saved_tensors, upstream.contiguous(), *gradients)
-        spread(_backward, gradients[0].numel(), *(tensor.detach().numpy() for tensor in tensors))
+        parallel_for(_backward, gradients[0].numel(), *(tensor.detach().numpy() for tensor in tensors))
         return gradients
 
 
 @kernel
 def _product(target: np.ndarray, left: np.ndarray, right: np.ndarray, upper: bool) -> None:
     """Compute `target = left @ right`, on arrays from `_padded`. `upper` skips the blocks below the diagonal."""
-    out, source, zero = address_of(target), address_of(right), each(F32(0))
+    out, source, zero = address_of(target), address_of(right), broadcast(F32(0))
     for i in range(0, len(left), 4):
         for column in range(i // LANES * LANES_BYTES if upper else 0, right.strides[0], LANES_BYTES):
             a = b = c = d = zero
             for j in range(len(right)):
                 x = load(source + j * right.strides[0] + column)
                 k, row = U64(j), U64(i)  # Unsigned, so that they need no check for counting from the end.
-                a, b = plus_product(a, each(left[row, k]), x), plus_product(b, each(left[row + U64(1), k]), x)
-                c, d = plus_product(c, each(left[row + U64(2), k]), x), plus_product(d, each(left[row + U64(3), k]), x)
+                a, b = multiply_add(a, broadcast(left[row, k]), x), multiply_add(b, broadcast(left[row + U64(1), k]), x)
+                c, d = (
+                    multiply_add(c, broadcast(left[row + U64(2), k]), x),
+                    multiply_add(d, broadcast(left[row + U64(3), k]), x),
+                )
             at, stride = out + i * target.strides[0] + column, target.strides[0]
             store(at, a)
             store(at + stride, b)

@@ -13,13 +13,13 @@ _ONEDNN_FROM = 2**24  # Multiplications. Smaller products do not repay its set-u
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def takes_kernels(x: Tensor) -> bool:
+def can_use_cpu_kernels(x: Tensor) -> bool:
     """Return whether a hand-picked CPU kernel may stand in for torch's own operators on this input."""
     plain = x.device.type == "cpu" and x.dtype == torch.float32
     return plain and not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
 
 
-class Mlp(nn.Sequential):
+class MLP(nn.Sequential):
     """Linear layers, each followed by a ReLU. `name` is the option that gave the sizes."""
 
     def __init__(self, name: str, inputs: int, hidden: Sequence[int]) -> None:
@@ -32,7 +32,7 @@ class Mlp(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         layers: list[Any] = list(self)
         for linear, relu in zip(layers[::2], layers[1::2], strict=True):
-            fused = _HAS_ONEDNN and takes_kernels(x) and len(x) * linear.weight.numel() >= _ONEDNN_FROM
+            fused = _HAS_ONEDNN and can_use_cpu_kernels(x) and len(x) * linear.weight.numel() >= _ONEDNN_FROM
             x = _LinearRelu.apply(x, linear.weight, linear.bias) if fused else relu(linear(x))
         return x
 

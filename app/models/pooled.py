@@ -22,7 +22,7 @@ def stack(pooled: dict[str, Tensor], features: list[str]) -> Tensor:
     return torch.stack([pooled[feature] for feature in features], dim=1)
 
 
-def side_by_side(pooled: dict[str, Tensor], features: list[str]) -> Tensor:
+def concat_features(pooled: dict[str, Tensor], features: list[str]) -> Tensor:
     """Concatenate the features' vectors: [samples, the sum of their widths]."""
     if isinstance(pooled, Pooled):
         return stack(pooled, features).flatten(1)

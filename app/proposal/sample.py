@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..config.data import DataConfig
-from ..data.columns import Column, Names, loosely
+from ..data.columns import Column, ColumnNames, normalised_name
 from ..data.decoding.arrays import BadValueError, is_list, is_readable, is_text, is_time, map_elements, plain
 from ..data.decoding.ids import spelled
 from ..data.decoding.objects import expand_vectors, is_vector, is_weight_map, split_maps
@@ -60,8 +60,8 @@ def take_sample(data: DataConfig, paths: Sequence[str]) -> Sample:
     # A column may be in some files only. A name that one file has twice is listed twice.
     names = list(names_in[first.path])
     for own in names_in.values():
-        known = set(map(loosely, names))
-        names += [name for name in own if loosely(name) not in known]
+        known = set(map(normalised_name, names))
+        names += [name for name in own if normalised_name(name) not in known]
     data = replace(data, label=_as_spelled(data.labels, first, names))
     unreadable = {name: "several columns have this name" for name, count in Counter(names).items() if count > 1}
     unreadable |= {name: "it has no name, like the row numbers that pandas writes" for name in names if not name}
@@ -120,7 +120,7 @@ def _without_objects(array: pa.Array) -> tuple[pa.Array, str | None]:
 
 def _as_spelled(labels: Sequence[str], source: Source, names: list[str]) -> list[str]:
     """Return the labels' names as the file spells them. Raises InputError for a label that it lacks."""
-    known = Names(source.path, names)
+    known = ColumnNames(source.path, names)
     hint = " If it has no header, give --columns." if isinstance(source, Delimited) else ""
     places = [known.require(Column(label, "--label", "raw"), hint) for label in labels]
     return [names[at] for at in places if at is not None]
@@ -139,7 +139,7 @@ def _names_for_headerless(source: Delimited, label: str) -> list[str]:
     The columns are c0, c1 and so on. A label with any other name is the first column, as in Criteo's logs.
     """
     cells = source.names()
-    if Names(source.path, cells).alike(Column(label, "--label", "raw")) or len(cells) < 2:
+    if ColumnNames(source.path, cells).alike(Column(label, "--label", "raw")) or len(cells) < 2:
         return []
     names = [f"c{k}" for k in range(len(cells))]
     if label in names and any(re.fullmatch(r"-?[\d.]+", cell) for cell in cells):

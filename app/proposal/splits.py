@@ -11,7 +11,7 @@ from pyarrow import fs
 
 from ..config.convert import to_location
 from ..config.data import DataConfig
-from ..data.columns import Column, Names
+from ..data.columns import Column, ColumnNames
 from ..data.listing.discovery import list_files
 from ..data.listing.globs import is_hidden
 from ..data.listing.listed import folder_value
@@ -58,7 +58,7 @@ def has_labels(locations: Sequence[str], data: DataConfig) -> bool:
     """Return whether a part has the label columns, and so can be evaluated on. A competition's test file has none."""
     path = list_files("DATA", [to_location(locations[0])])[0]
     # Text without a header may leave out a label only if none is expected.
-    names = Names(path, open_listed(path, data, [] if data.columns else data.labels).names())
+    names = ColumnNames(path, open_listed(path, data, [] if data.columns else data.labels).names())
     for label in (Column(name, "--label", "raw") for name in data.labels):
         if not names.alike(label) and folder_value(path, label) is None:
             logging.getLogger(__name__).info("Leaving out %s, which has no column %r.", locations[0], label.name)

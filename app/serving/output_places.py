@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from ..config import Config
 from ..config.data import DataConfig
-from ..data.columns import loosely
+from ..data.columns import normalised_name
 from ..data.decoding.decoder import Decoder
 from ..data.formats.detect import open_source
 from ..data.listing.discovery import list_files
@@ -102,7 +102,9 @@ def _holds_data(path: str, config: Config) -> bool:
     last = _column_names(path, DataConfig(config.data.train, "score"), ["score"])[-1:]
     if any(name.partition("_")[0] == "score" and name not in wanted for name in last):
         return False
-    return not set(map(loosely, wanted)).isdisjoint(map(loosely, _column_names(path, config.data, wanted)))
+    return not set(map(normalised_name, wanted)).isdisjoint(
+        map(normalised_name, _column_names(path, config.data, wanted))
+    )
 
 
 def _column_names(path: str, data: DataConfig, expected: list[str]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import TypeVar
 from ..checkpoint.archive import Archive
 from ..checkpoint.folder import Folder
 from ..checkpoint.manifest import Manifest
-from ..checkpoint.pinning import MOST_TRIES, PinnedFolder, RetiredError, copy_files, linked, outrun
+from ..checkpoint.pinning import MOST_TRIES, PinnedFolder, RetiredError, copy_files, hard_links, outrun_error
 from ..errors import InputError
 from ..models.user_modules import import_model_from
 from ..storage.disk import disk_errors
@@ -64,14 +64,14 @@ class Trained:
                 assert model.manifest is not None
                 names = _files_to_score(model.manifest, since)
                 try:
-                    with linked(model.location, names, scratch) as pins:
+                    with hard_links(model.location, names, scratch) as pins:
                         if pins is None and tries:
                             copy_files(model.location, model.manifest, names, pins := copies)
                         return work(replace(model, pins=pins))
                 except RetiredError as error:
                     model = Trained.find(self.location)
                     logging.getLogger(__name__).info("%s Going on to step %d.", error, model.description.step)
-        raise outrun(self.location)
+        raise outrun_error(self.location)
 
     def find_user_model(self) -> None:
         """A run's is imported from the working directory, as in training. An export brings its own."""

@@ -8,7 +8,7 @@ import numpy as np
 from ..data.batch import Jagged, offsets_of
 from ..data.order import MicroBatchLayout
 from ..distributed.process_group import ProcessGroup
-from ..embedding.distinct import Bags, Distinct
+from ..embedding.distinct import Distinct, RoutedBags
 from ..kernels.hashing import partition_of
 from ..kernels.jit import kernel
 from .plan import ShardingPlan
@@ -35,7 +35,7 @@ class InputDist:
                 widths.append(len(served))
         self._widths = np.array(widths)
 
-    def route(self, ids: Jagged, layout: MicroBatchLayout, process_group: ProcessGroup) -> list[Bags]:
+    def route(self, ids: Jagged, layout: MicroBatchLayout, process_group: ProcessGroup) -> list[RoutedBags]:
         """Exchange this rank's ids. Return, for each bank, its shard's part of all ranks' samples, in step order.
 
         It is a collective. A replicated bank keeps this rank's bags. Ranks exchange that bank's distinct rows instead,
@@ -60,10 +60,10 @@ class InputDist:
             arrays = [list(itertools.islice(inbox, len(message(rank, bank)))) for inbox in received]
             if bank in copied:
                 tables, row_ids = zip(*arrays, strict=True)
-                result.append(Bags(own[bank], copied[bank].among(tables, row_ids, rank)))
+                result.append(RoutedBags(own[bank], copied[bank].among(tables, row_ids, rank)))
             else:
                 bags = _in_step_order(arrays, len(self._tables[bank]), layout)
-                result.append(Bags(bags, Distinct.of(bags, self._tables[bank])))
+                result.append(RoutedBags(bags, Distinct.of(bags, self._tables[bank])))
         return result
 
     def _split(self, ids: Jagged) -> list[Jagged]:

@@ -55,7 +55,7 @@ class ThreadedReads:
         self._pool.shutdown()
 
 
-class Lane:
+class IoContext:
     """What one thread needs in order to use the disk: a reader of batches, and a scratch buffer."""
 
     def __init__(self, aio: bool) -> None:
@@ -83,21 +83,21 @@ class Disk:
         with disk_errors(folder, "write to"):
             self.read_block = _direct_read_block(folder / "probe") if direct else 1
         self.direct = self.read_block > 1
-        self._aio, self._idle = aio and self.direct, list[Lane]()
+        self._aio, self._idle = aio and self.direct, list[IoContext]()
 
     @contextmanager
-    def lane(self) -> Iterator[Lane]:
-        """Lend a lane to the calling thread for the length of the block. Any thread may call it."""
+    def io_context(self) -> Iterator[IoContext]:
+        """Lend an I/O context to the calling thread for the length of the block. Any thread may call it."""
         try:
-            lane = self._idle.pop()
+            io = self._idle.pop()
         except IndexError:
-            lane = Lane(self._aio)
+            io = IoContext(self._aio)
         try:
-            yield lane
+            yield io
         except BaseException:
-            lane.reads.close()  # Reads may still be in flight.
+            io.reads.close()  # Reads may still be in flight.
             raise
-        self._idle.append(lane)
+        self._idle.append(io)
 
     def create(self, path: Path) -> int:
         """Create a new file, and return its descriptor for reading and writing."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..kernels.copying import AHEAD, address_of, expect
+from ..kernels.copying import AHEAD, address_of, prefetch_bytes
 from ..kernels.hashing import U64, hash_key
 from ..kernels.jit import kernel
 from ..system.memory import map_pages
@@ -106,7 +106,7 @@ def _look_ahead(entries: np.ndarray, tables: np.ndarray, ids: np.ndarray, i: int
     """Prefetch the entry of the key that comes `AHEAD` places after key `i`."""
     if i + AHEAD < len(ids):
         home = _home(len(entries), np.int64(tables[i + AHEAD]), ids[i + AHEAD])
-        expect(address_of(entries) + home * entries.itemsize, 65)
+        prefetch_bytes(address_of(entries) + home * entries.itemsize, 65)
 
 
 @kernel

@@ -38,9 +38,9 @@ class LogReader:
         firsts, read_of = np.flatnonzero(opens), np.cumsum(opens) - 1
         sizes = stops[np.append(firsts[1:], len(places)) - 1] - starts[firsts]
         landings = np.cumsum(sizes) - sizes
-        with self._disk.lane() as lane, disk_errors(self._disk.folder, "read from"):
-            buffer = lane.buffer(int(sizes.sum()))
-            got = lane.reads.read(self._fds[numbers[firsts]], starts[firsts], sizes, buffer, landings)
+        with self._disk.io_context() as io, disk_errors(self._disk.folder, "read from"):
+            buffer = io.buffer(int(sizes.sum()))
+            got = io.reads.read(self._fds[numbers[firsts]], starts[firsts], sizes, buffer, landings)
             records, at = np.empty(len(places), self._record), (landings - starts[firsts])[read_of] + offsets
             copy_rows(bytes_of(records), None, sliding_window_view(buffer, size), at)
         if (short := got != sizes).any():
@@ -99,8 +99,8 @@ class Log(LogReader):
             segment = self.segments[self._active]
             part = records[done : done + segment.capacity - segment.records]
             first = (self._active << POSITION_BITS) + segment.records
-            with self._disk.lane() as lane:
-                segment.append(part, lane)
+            with self._disk.io_context() as io:
+                segment.append(part, io)
             places[done : done + len(part)] = np.arange(first, first + len(part))
             done, self.records = done + len(part), self.records + len(part)
             if segment.records == segment.capacity:

@@ -3,7 +3,7 @@
 import numpy as np
 
 
-def narrow(weights: np.ndarray, dtype: str) -> np.ndarray:
+def from_float32(weights: np.ndarray, dtype: str) -> np.ndarray:
     """Round float32 weights to `dtype`: to the nearest, ties to even. 16-bit weights come back as int16 bits."""
     if dtype == "float32":
         return weights
@@ -13,7 +13,7 @@ def narrow(weights: np.ndarray, dtype: str) -> np.ndarray:
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.int16)
 
 
-def widen(stored: np.ndarray, dtype: str) -> np.ndarray:
+def to_float32(stored: np.ndarray, dtype: str) -> np.ndarray:
     """Convert weights that are stored as `dtype` to contiguous float32."""
     if dtype == "bfloat16":
         return (stored.astype(np.int32) << 16).view(np.float32)

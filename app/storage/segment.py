@@ -8,7 +8,7 @@ import numpy as np
 
 from ..kernels.hashing import xxh64
 from ..kernels.jit import kernel
-from .disk import WRITE_BLOCK, Disk, Lane, disk_errors
+from .disk import WRITE_BLOCK, Disk, IoContext, disk_errors
 from .layout import CHECKSUM_BYTES, UNTRAINED
 
 VERSION = 1
@@ -28,10 +28,10 @@ class Segment:
         self._tail = np.frombuffer(_HEADER.pack(b"EMBANKSG", VERSION, record_bytes), np.uint8)
         self._tail_offset = 0
 
-    def append(self, records: np.ndarray, lane: Lane) -> None:
-        """Write records at the end of the file, through the lane's buffer."""
+    def append(self, records: np.ndarray, io: IoContext) -> None:
+        """Write records at the end of the file, through the I/O context's buffer."""
         used = len(self._tail) + records.nbytes
-        blocks = lane.buffer(-(-used // WRITE_BLOCK) * WRITE_BLOCK)
+        blocks = io.buffer(-(-used // WRITE_BLOCK) * WRITE_BLOCK)
         np.concatenate([self._tail, records.view(np.uint8)], out=blocks[:used])
         blocks[used:] = 0
         written = 0

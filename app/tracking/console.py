@@ -7,7 +7,7 @@ from rich import progress
 from rich.console import Console
 from rich.text import Text
 
-from ..metrics.report import in_words
+from ..metrics.report import format_metrics
 from ..text.sizes import format_size
 from ..text.tables import make_table, percent
 from . import events
@@ -55,7 +55,7 @@ class ConsoleSink:
             case events.Evaluating(last=True):
                 self._show("Evaluating", event.step, event.steps)
             case events.Evaluated():
-                self.say(f"Step {event.step:,}: " + "\n".join(in_words(event.metrics)))
+                self.say(f"Step {event.step:,}: " + "\n".join(format_metrics(event.metrics)))
             case events.Traced():
                 self.say(f"Traced steps {event.first_step:,} to {event.last_step:,}: {event.folder}")
             case events.Summary():
@@ -118,6 +118,6 @@ class ConsoleSink:
         if summary.stopped_at > summary.steps:
             self.say(f"That is the best checkpoint. Training went on to step {summary.stopped_at:,}.")
         if summary.eval is not None:
-            self.say("Eval " + "\n".join(in_words(summary.eval)))
+            self.say("Eval " + "\n".join(format_metrics(summary.eval)))
         if found := summary.diagnosis:
             self.say(f"Bottleneck: {found.bottleneck}. {found.finding}\n{found.advice}")

@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 
 from ..config import Config
-from ..metrics.report import in_words
+from ..metrics.report import format_metrics
 from ..system.stopwatch import shares_of, slowest_rank
 from ..text.sizes import format_size
 from ..text.tables import percent, rank_span
@@ -97,7 +97,7 @@ class Report:
             "workers": len(started.workers),
             "cache_size": self.outlook["cache_size"],
             "diagnosis": summary and summary.diagnosis,
-            "evaluation": in_words(summary.eval) if summary and summary.eval else [],
+            "evaluation": format_metrics(summary.eval) if summary and summary.eval else [],
             "loss": charts.over_steps(losses, *steps),
             "auc": charts.over_steps(aucs, min(steps[0], int(aucs[0][0])) if aucs else 0, steps[1]),
             "ranks": self._ranks(started, times),

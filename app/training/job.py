@@ -17,7 +17,7 @@ from ..config import Config
 from ..config.fitted import Fitted
 from ..data.dataset import open_dataset
 from ..data.listing.overlap import pretrained_locations
-from ..data.reading.conversion import Copy
+from ..data.reading.conversion import ConvertedFile
 from ..data.reading.groups import RowGroup
 from ..models.build import build_model
 from ..planning.profile import Profile, take_profile
@@ -43,7 +43,7 @@ class Job:
     saved_bytes: int
     """The size of the checkpoint that the run began from."""
     skipped_rows: int
-    copies: list[Copy]
+    copies: list[ConvertedFile]
     """The files that were converted to Parquet for this run."""
     warm_start: WarmStart | None
     """The other run's checkpoint to begin from. None once this run has a checkpoint of its own."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from app.config import build_config
-from app.embedding.backends import checked
+from app.embedding.backends import with_checked_kernels
 from app.embedding.banks import banks_of
 from app.embedding.gpu import GpuBackend
 from app.embedding.reference import TorchBackend
@@ -38,7 +38,7 @@ def test_every_optimizer_passes_the_start_up_check_in_every_type(where, dtype, c
     rules = [
         {"dim": dim, "optimizer": name, "dtype": dtype} for dim, name in zip([1, 8, 130, 5, 6], OPTIMIZERS, strict=True)
     ]
-    checked(GpuBackend(DEVICE), banks(*rules))
+    with_checked_kernels(GpuBackend(DEVICE), banks(*rules))
     assert "start-up check" not in caplog.text
 
 
@@ -49,7 +49,7 @@ def test_a_kernel_that_is_wrong_or_fails_is_replaced_loudly(fault, caplog):
             raise RuntimeError("no kernel image")
         return getattr(TorchBackend, fault)(backend, first.mul_(1.001), *others)
 
-    backend = checked(type("Faulty", (TorchBackend,), {fault: wrong})(DEVICE), banks({"dim": 4}))
+    backend = with_checked_kernels(type("Faulty", (TorchBackend,), {fault: wrong})(DEVICE), banks({"dim": 4}))
     (warning,) = caplog.messages
     assert f"this GPU's {fault} kernel failed its start-up check" in warning
     assert getattr(backend, fault).__func__ is getattr(TorchBackend, fault)

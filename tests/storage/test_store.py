@@ -30,8 +30,8 @@ def disk(request, tmp_path):
 
 
 def reads_of(disk):
-    with disk.lane() as lane:
-        return lane.reads
+    with disk.io_context() as io:
+        return io.reads
 
 
 def make_store(disk, dim=7, **options):

@@ -17,7 +17,7 @@ from app.config import build_config
 from app.distributed.process_group import World
 from app.errors import TransientError
 from app.storage.layout import UNTRAINED
-from app.storage.precision import widen
+from app.storage.precision import to_float32
 from app.tracking.events import Started
 from app.training.checkpointing import TrainerHooks
 from app.training.job import prepare_job
@@ -71,7 +71,7 @@ def rows_of(trainer, keys):
         found = cache.peek(tables, np.array([row_id for _, row_id in wanted], np.int64))
         for key, record in zip(wanted, found, strict=True):
             if record["step"] > max(UNTRAINED, cache.store.expired_through):
-                yield key, (widen(record["weights"], cache.bank.layout.dtype), record["state"].copy())
+                yield key, (to_float32(record["weights"], cache.bank.layout.dtype), record["state"].copy())
 
 
 def _train_rank(job, world, keys, device, host_of=None):

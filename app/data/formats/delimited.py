@@ -15,7 +15,7 @@ import pyarrow.csv as arrow_csv
 
 from ...config.data import DataConfig
 from ...errors import InputError
-from ..columns import Column, Names, loosely
+from ..columns import Column, ColumnNames, normalised_name
 from ..read_errors import reading
 from ..records import Records
 from .cells import Cells
@@ -60,11 +60,11 @@ class Delimited(Source):
 
     def _find_header(self, splits: list[Header], expected: Sequence[str]) -> Header:
         given = self._data.columns
-        wanted = set(map(loosely, given or expected))
+        wanted = set(map(normalised_name, given or expected))
 
         def fit(split: Header) -> tuple[int, bool, int]:
             # A title's words may include a column's name, so spaces part the cells only if nothing else does.
-            matches = len(wanted.intersection(map(loosely, split.names)))
+            matches = len(wanted.intersection(map(normalised_name, split.names)))
             spaced = split.delimiter == " "
             return matches if matches > 1 or not spaced else 0, not spaced, sum(map(bool, split.names))
 
@@ -96,7 +96,7 @@ class Delimited(Source):
     def read(self, columns: Sequence[Column]) -> Iterator[Records]:
         if not (header := self.header):
             return
-        names = Names(self.path, header.names)
+        names = ColumnNames(self.path, header.names)
         hint = "" if self._data.columns else _NO_HEADER
         found = {column.field: (column, at) for column in columns if (at := names.require(column, hint)) is not None}
         decimal = self._data.decimal or (None if header.delimiter == ";" else ".")

@@ -16,7 +16,7 @@ from ..read_errors import reading
 from ..records import Records
 from . import streams
 from .cells import SHORT_INTEGER
-from .json_values import DECODER, Object, Objects, as_cells, leaf_names
+from .json_values import DECODER, JsonObjects, Object, as_cells, leaf_names
 from .source import Source
 
 _PARTS = 8  # Of a chunk, so that Python's objects stay in the processor's cache.
@@ -53,7 +53,7 @@ class JsonLines(Source):
     def read(self, columns: Sequence[Column]) -> Iterator[Records]:
         self._absent = {column.field for column in columns}
         for lines, rows in self._objects():
-            objects, good, arrays = Objects(rows), np.ones(len(rows), bool), {}
+            objects, good, arrays = JsonObjects(rows), np.ones(len(rows), bool), {}
             for column in columns:
                 if (values := objects.values(column)) is None:
                     values = [None] * len(rows)

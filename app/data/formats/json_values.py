@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..columns import Column, loosely
+from ..columns import Column, normalised_name
 from ..decoding.objects import has_vector_fields, numbers_by_key
 from .cells import Reject, to_lists
 
@@ -27,15 +27,15 @@ _DEEPEST = 8
 _FEWEST_TAGS = 20
 
 
-class Objects:
+class JsonObjects:
     """Finds columns in rows that are JSON objects. A search costs the same however many other keys there are."""
 
     def __init__(self, objects: Sequence[Object]) -> None:
         self._objects = objects
-        self._inner: dict[str, Objects] = {}
+        self._inner: dict[str, JsonObjects] = {}
         self._spellings: dict[str, list[str]] = defaultdict(list)
         for key in dict.fromkeys(itertools.chain.from_iterable(objects)):
-            self._spellings[loosely(key)].append(key)
+            self._spellings[normalised_name(key)].append(key)
 
     def values(self, column: Column) -> list[Any] | None:
         """Return each row's value, or None if no row has the key. Rows may spell the key in several ways."""
@@ -55,16 +55,16 @@ class Objects:
 
     def _routes(self, name: str) -> Iterator[Route]:
         """Yield each route that a dotted name may mean. A dot may be a part of a key, or lead into an object."""
-        yield from ((key,) for key in self._spellings.get(loosely(name), []))
+        yield from ((key,) for key in self._spellings.get(normalised_name(name), []))
         for dot in (at for at, letter in enumerate(name) if letter == "."):
-            for key in self._spellings.get(loosely(name[:dot]), []):
+            for key in self._spellings.get(normalised_name(name[:dot]), []):
                 yield from ((key, *route) for route in self._at((key,))._routes(name[dot + 1 :]))
 
-    def _at(self, route: Route) -> "Objects":
+    def _at(self, route: Route) -> "JsonObjects":
         if not route:
             return self
         if route[0] not in self._inner:
-            self._inner[route[0]] = Objects(list(_objects_in([one.get(route[0]) for one in self._objects])))
+            self._inner[route[0]] = JsonObjects(list(_objects_in([one.get(route[0]) for one in self._objects])))
         return self._inner[route[0]]._at(route[1:])
 
 
@@ -76,7 +76,7 @@ def leaf_names(objects: Sequence[Object], depth: int = _DEEPEST) -> list[str]:
     names = []
     for key, values in by_key.items():
         inner = list(_objects_in(values)) if depth else []
-        whole = not inner or Objects(inner).are_vectors() or are_maps(inner)
+        whole = not inner or JsonObjects(inner).are_vectors() or are_maps(inner)
         names += [key] if whole else [f"{key}.{name}" for name in leaf_names(inner, depth - 1)] or [key]
     return names
 

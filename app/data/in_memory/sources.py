@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from ...errors import InputError
-from ..columns import loosely
+from ..columns import normalised_name
 from .common_schema import with_common_schema
 from .libraries import frame_kind
 
@@ -28,10 +28,10 @@ def read_frame(frame: Any, scratch: Path, columns: Sequence[str] | None = None) 
         columns: The names that will be read, dotted for a struct's field; by default all. Other columns keep their
             names, for error messages, and are null.
     """
-    names = None if columns is None else list(map(loosely, columns))
+    names = None if columns is None else list(map(normalised_name, columns))
 
     def wanted(name: str) -> bool:
-        return names is None or any(f"{other}.".startswith(f"{loosely(name)}.") for other in names)
+        return names is None or any(f"{other}.".startswith(f"{normalised_name(name)}.") for other in names)
 
     try:
         yield from _tables(frame, wanted, scratch)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from ...errors import InputError
 from ...filesystems import locate
 from ...text.uris import is_uri, join, last_part, without_credentials
-from .delta_tables import Table, TablePart, TableVersion
+from .delta_tables import TablePart, TableVersion, VersionedTable
 from .listed import ListedFile
 from .table_folders import child_of
 
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 _NO_ROWS = np.empty(0, np.int64)
 
 
-class Snapshot(NamedTuple):
+class DeltaSnapshot(NamedTuple):
     """One version of a Delta table, with its files."""
 
-    table: Table
+    table: VersionedTable
     files: dict[ListedFile, list[list[str]]]
     """Each file, with the routes from the root by which a path may name it: by its folders, or its partitions."""
 
@@ -33,7 +33,7 @@ class _LogError(Exception):
     """The `deltalake` package could not read a log. The text is its reason, on one line."""
 
 
-def read_snapshot(root: str) -> Snapshot:
+def read_snapshot(root: str) -> DeltaSnapshot:
     """Read the latest version of the Delta table at `root`."""
     try:
         return _snapshot(root, _load(root, None))
@@ -44,7 +44,7 @@ def read_snapshot(root: str) -> Snapshot:
         ) from None
 
 
-def read_snapshot_as_begun(root: str, versions: Sequence[TableVersion]) -> Snapshot | None:
+def read_snapshot_as_begun(root: str, versions: Sequence[TableVersion]) -> DeltaSnapshot | None:
     """Read the table at `root` in whichever of `versions` belongs to it, or return None if none does.
 
     The table is recognised by its id, so it may have moved since.
@@ -94,14 +94,14 @@ def _for_library(root: str) -> tuple[str, dict[str, str]]:
     return without_credentials(root), options
 
 
-def _snapshot(root: str, log: "DeltaTable") -> Snapshot:
+def _snapshot(root: str, log: "DeltaTable") -> DeltaSnapshot:
     with _calling_library():
         # Loading takes some features that the library cannot read. Asking for deletion vectors refuses those too.
         deleted = _deleted_rows(log) if log.protocol().reader_features else {}
         metadata, added = log.metadata(), pa.table(log.get_add_actions())
         version = TableVersion(without_credentials(root).rstrip("/"), str(metadata.id), log.version())
         mapping = metadata.configuration.get("delta.columnMapping.mode", "none").lower()
-        table = Table(version, pa.schema(log.schema().to_arrow()), mapping)
+        table = VersionedTable(version, pa.schema(log.schema().to_arrow()), mapping)
     files = {}
     for at, entry in enumerate(added["path"].to_pylist()):
         partition = dict(added["partition"][at].items()) if metadata.partition_columns else {}
@@ -114,7 +114,7 @@ def _snapshot(root: str, log: "DeltaTable") -> Snapshot:
         files[ListedFile(path, TablePart(table, partition, rows))] = [by_values] if absolute else [names, by_values]
     if deleted:
         raise _LogError(f"a deletion vector is for {next(iter(deleted))}, which is not among the table's files")
-    return Snapshot(table, files)
+    return DeltaSnapshot(table, files)
 
 
 def _deleted_rows(log: "DeltaTable") -> dict[str, np.ndarray]:

@@ -54,7 +54,7 @@ def versions_for(key: str, versions: Versions) -> list[TableVersion]:
 
 
 @dataclass(frozen=True)
-class Table:
+class VersionedTable:
     """One version of a Delta table, with its schema."""
 
     version: TableVersion
@@ -88,7 +88,7 @@ class Table:
 class TablePart:
     """What a Delta table's log says about one of its Parquet files."""
 
-    table: Table
+    table: VersionedTable
     partition: dict[str, pa.Scalar]
     deleted: np.ndarray
     """The numbers of the rows that its deletion vector removes, ascending."""

@@ -10,7 +10,7 @@ from ...errors import InputError
 from ...filesystems import locate
 from ...text.uris import is_uri
 from ..read_errors import reading
-from .delta_log import Snapshot, read_snapshot, read_snapshot_as_begun
+from .delta_log import DeltaSnapshot, read_snapshot, read_snapshot_as_begun
 from .delta_tables import TableVersion
 from .table_folders import DELTA, TableFolder
 from .walk import OpenTable, Walk
@@ -39,13 +39,13 @@ def list_as_begun(
     did. With `hidden`, wildcards and folders take hidden names too.
     """
 
-    def open_table(folder: TableFolder) -> Snapshot | None:
+    def open_table(folder: TableFolder) -> DeltaSnapshot | None:
         return read_snapshot_as_begun(folder.root, versions) if folder.format == DELTA else None
 
     return once_each(_walk(key, locations, open_table, hidden))
 
 
-def _open_table(key: str, versions: Sequence[TableVersion], folder: TableFolder) -> Snapshot:
+def _open_table(key: str, versions: Sequence[TableVersion], folder: TableFolder) -> DeltaSnapshot:
     if folder.format != DELTA:
         raise InputError(
             f"{key}: {folder.root} is an {folder.format} table, which Embank cannot read: its folder may also hold "

@@ -51,7 +51,7 @@ def stamp(path: str) -> str:
 
 
 @dataclass(frozen=True)
-class Seal:
+class FileSignature:
     """A record of a file at one moment, by which to tell whether it has changed.
 
     A new stamp may be due to a touch or a copy, so the hashes then decide.
@@ -63,14 +63,14 @@ class Seal:
     digest: str = ""
 
     @staticmethod
-    def quick(path: str) -> "Seal":
-        """Seal a file that no checkpoint records.
+    def quick(path: str) -> "FileSignature":
+        """Return the signature of a file that no checkpoint records.
 
         A remote file gets no fingerprint, since that would download a small file twice.
         """
-        return Seal(stamp(path), "" if is_uri(path) else fingerprint(path))
+        return FileSignature(stamp(path), "" if is_uri(path) else fingerprint(path))
 
-    def holds(self, path: str) -> bool:
+    def matches(self, path: str) -> bool:
         """Return whether the file still exists and is unchanged."""
         now = stamp(path)
         return bool(now) and (now == self.stamp or _same_content(self, path, now))
@@ -88,6 +88,6 @@ class Seal:
 
 
 @functools.lru_cache(maxsize=2**16)
-def _same_content(seal: Seal, path: str, stamp_now: str) -> bool:
+def _same_content(signature: FileSignature, path: str, stamp_now: str) -> bool:
     """Return whether the file has the recorded content. It is read only once for each stamp that it has."""
-    return seal.has_hashes_of(path, stamp_now, fingerprint, digest)
+    return signature.has_hashes_of(path, stamp_now, fingerprint, digest)

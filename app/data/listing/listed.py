@@ -9,23 +9,23 @@ from ...errors import InputError
 from ...text.uris import join
 from ..columns import Column, partition, partitions
 from .delta_tables import TablePart, TableVersion
-from .fingerprints import Seal, stamp
+from .fingerprints import FileSignature, stamp
 
 
 class ListedFile(str):
-    """A path that also carries its Delta table's part and its seal.
+    """A path that also carries its Delta table's part and its signature.
 
     It is a `str`, but any text made from it is a plain `str` again, so pass it on as it is.
     """
 
     part: TablePart | None
     """What the log says about the file, if it belongs to a Delta table."""
-    seal: Seal | None
+    signature: FileSignature | None
     """The file's content as a run has recorded it, if a run has."""
 
-    def __new__(cls, path: str, part: TablePart | None = None, seal: Seal | None = None) -> "ListedFile":
+    def __new__(cls, path: str, part: TablePart | None = None, signature: FileSignature | None = None) -> "ListedFile":
         listed = super().__new__(cls, path)
-        listed.part, listed.seal = part, seal
+        listed.part, listed.signature = part, signature
         return listed
 
 
@@ -34,9 +34,9 @@ def part_of(path: str) -> TablePart | None:
     return path.part if isinstance(path, ListedFile) else None
 
 
-def seal_of(path: str) -> Seal | None:
-    """Return the seal that a listed file carries, if any."""
-    return path.seal if isinstance(path, ListedFile) else None
+def signature_of(path: str) -> FileSignature | None:
+    """Return the signature that a listed file carries, if any."""
+    return path.signature if isinstance(path, ListedFile) else None
 
 
 def version_of(path: str) -> TableVersion | None:

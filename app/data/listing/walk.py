@@ -14,11 +14,11 @@ from ...errors import InputError
 from ...filesystems import locate
 from ...text.uris import is_uri
 from ..read_errors import reading
-from .delta_log import Snapshot
+from .delta_log import DeltaSnapshot
 from .globs import Glob, is_hidden
 from .table_folders import DELTA, MARKS, TableFolder, child_of, folders_above, table_at
 
-OpenTable = Callable[[TableFolder], Snapshot | None]
+OpenTable = Callable[[TableFolder], DeltaSnapshot | None]
 """A callback that reads a table's log, refuses the table, or returns None to take its folder as plain files."""
 
 
@@ -28,9 +28,9 @@ class Walk:
     def __init__(self, open_table: OpenTable, hidden: bool) -> None:
         self._open_table, self._hidden = open_table, hidden
         self._tables: dict[str, TableFolder | None] = {}
-        self._snapshots: dict[TableFolder, Snapshot | None] = {}
+        self._snapshots: dict[TableFolder, DeltaSnapshot | None] = {}
         self._links: deque[tuple[str, Glob]] = deque()
-        self.last_snapshot: Snapshot | None = None
+        self.last_snapshot: DeltaSnapshot | None = None
         """The last Delta table that the latest location reached into."""
 
     def files(self, location: str) -> list[str]:

@@ -49,7 +49,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Copy:
+class ConvertedFile:
     """A data file's converted copy: a folder with one Parquet file for each row group, and an index written last."""
 
     folder: str
@@ -62,7 +62,7 @@ class Copy:
     """What the numbers in `ROW_FIELD` count."""
 
 
-def convert(source: Source, columns: Sequence[Column], data: DataConfig, root: str) -> Copy:
+def convert(source: Source, columns: Sequence[Column], data: DataConfig, root: str) -> ConvertedFile:
     """Return the copy of these columns of a file under `root`, and write it first unless a finished copy is there."""
     folder = join(root, _key(source.path, columns, data))
     if copy := _finished(folder):
@@ -73,7 +73,7 @@ def convert(source: Source, columns: Sequence[Column], data: DataConfig, root: s
         for number, pieces in itertools.groupby(_cut(source.read(columns), data.row_group_rows), lambda pair: pair[0]):
             parts.append(_write_part(folder, f"{token}-{number}.parquet", (records for _, records in pieces)))
         findings = source.integer_fields(), source.absent_fields(), source.bad_rows, source.last_fault
-        copy = Copy("", parts, *findings, source.unit)
+        copy = ConvertedFile("", parts, *findings, source.unit)
         with _writing(folder, _INDEX) as stream:
             stream.write(without_credentials(json.dumps({"version": VERSION, **dataclasses.asdict(copy)})).encode())
     except BaseException:
@@ -96,7 +96,7 @@ def _remove_parts(folder: str, parts: Sequence[Part]) -> None:
             os.rmdir(os.path.dirname(path))
 
 
-def remove_copies(root: str, but: Sequence[Copy]) -> None:
+def remove_copies(root: str, but: Sequence[ConvertedFile]) -> None:
     """Delete every copy under `root` except `but`, and whatever a killed conversion left."""
     filesystem, path = locate(root)
     kept = {last_part(copy.folder): copy for copy in but}
@@ -122,13 +122,13 @@ def _key(path: str, columns: Sequence[Column], data: DataConfig) -> str:
     return hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:32]
 
 
-def _finished(folder: str) -> Copy | None:
+def _finished(folder: str) -> ConvertedFile | None:
     """Return the copy in this folder, or None unless its index and all of its parts are whole."""
     filesystem, path = locate(folder)
     with suppress(OSError, ValueError, KeyError, TypeError), filesystem.open_input_stream(f"{path}/{_INDEX}") as stream:
         index = json.loads(stream.read())
         del index["version"]
-        copy = Copy(**index | {"folder": folder, "parts": [Part(**part) for part in index["parts"]]})
+        copy = ConvertedFile(**index | {"folder": folder, "parts": [Part(**part) for part in index["parts"]]})
         sizes = {file.base_name: file.size for file in filesystem.get_file_info(fs.FileSelector(path))}
         if all(sizes[part.name] == part.bytes for part in copy.parts):
             return copy

@@ -13,7 +13,7 @@ from ..formats.typed import Parquet
 from ..listing.delta_tables import TablePart
 from ..listing.listed import explaining_vacuum, part_of
 from ..records import Records
-from .parquet_layout import Layout
+from .parquet_layout import ParquetLayout
 
 _ROWS = 8192
 
@@ -37,7 +37,7 @@ class DeltaSource(Parquet):
         """Yield the rows that are not deleted. A column that the table gained after this file is left out."""
         find_routes(self._part.table.version.root, self.schema(), columns)
         with explaining_vacuum(self.path):
-            layout, at = Layout(self.path, columns), 0
+            layout, at = ParquetLayout(self.path, columns), 0
             for count, arrays in layout.read(range(layout.footer.num_row_groups), _ROWS):
                 rows, at = np.arange(at, at + count), at + count
                 records = Records(self.path, rows, arrays).filter(~np.isin(rows, self._part.deleted))

@@ -15,15 +15,15 @@ from ..formats.json_lines import JsonLines
 from ..formats.source import Source
 from ..formats.typed import Parquet
 from ..listing.file_threads import map_files
-from ..listing.fingerprints import Seal
-from ..listing.listed import explaining_vacuum, folder_value, part_of, seal_of, versions_of
+from ..listing.fingerprints import FileSignature
+from ..listing.listed import explaining_vacuum, folder_value, part_of, signature_of, versions_of
 from ..read_errors import reading
-from .conversion import Copy, convert
+from .conversion import ConvertedFile, convert
 from .delta_source import open_listed
 from .group_reader import PIECE_ROWS, GroupReader
 from .groups import RowGroup
 from .missing_columns import may_be_null, not_in_header, refuse_unknown, require, warn_of_nulls
-from .parquet_layout import Layout
+from .parquet_layout import ParquetLayout
 
 __all__ = ["PIECE_ROWS", "Files", "GroupReader", "open_files"]
 
@@ -32,7 +32,7 @@ class Files(NamedTuple):
     """The result of `open_files`."""
 
     groups: list[RowGroup]
-    copies: dict[str, Copy]
+    copies: dict[str, ConvertedFile]
     """The converted copy of each file that is not Parquet, by the file's path."""
     lacking: dict[str, frozenset[str]]
     """For each column that some files lack, by its name: the paths of those files."""
@@ -43,7 +43,7 @@ class _File:
     source: Source
     lacks: list[Column]
     groups: list[RowGroup]
-    copy: Copy | None = None
+    copy: ConvertedFile | None = None
 
 
 def open_files(key: str, paths: Sequence[str], columns: Sequence[Column], data: DataConfig, copies: str) -> Files:
@@ -77,9 +77,12 @@ def _inspect(path: str, columns: Sequence[Column], data: DataConfig) -> _File:
     source, groups = open_listed(path, data, [column.name for column in columns]), []
     if isinstance(source, Parquet):
         with explaining_vacuum(path):
-            seal, layout = seal_of(path) or Seal.quick(path), Layout(path, columns)
+            signature, layout = signature_of(path) or FileSignature.quick(path), ParquetLayout(path, columns)
         sizes = [layout.footer.row_group(number).num_rows for number in range(layout.footer.num_row_groups)]
-        groups, lacks = _groups(path, sizes, seal=seal), [column for column in columns if column not in layout]
+        groups, lacks = (
+            _groups(path, sizes, signature=signature),
+            [column for column in columns if column not in layout],
+        )
     else:
         with reading(path, source.kind):
             lacks = not_in_header(source, columns)
@@ -99,10 +102,12 @@ def _converted(file: _File, columns: Sequence[Column], data: DataConfig, copies:
     return _File(file.source, [*file.lacks, *absent], _groups(path, [part.rows for part in copy.parts], copy), copy)
 
 
-def _groups(path: str, sizes: Sequence[int], copy: Copy | None = None, seal: Seal | None = None) -> list[RowGroup]:
+def _groups(
+    path: str, sizes: Sequence[int], copy: ConvertedFile | None = None, signature: FileSignature | None = None
+) -> list[RowGroup]:
     """Return a file's row groups, given their sizes, less the rows that a Delta table has deleted."""
     firsts = list(itertools.accumulate(sizes, initial=0))
-    groups = [RowGroup(path, i, firsts[i], rows, copy=copy, seal=seal) for i, rows in enumerate(sizes)]
+    groups = [RowGroup(path, i, firsts[i], rows, copy=copy, signature=signature) for i, rows in enumerate(sizes)]
     if not (part := part_of(path)):
         return groups
     cuts = np.searchsorted(part.deleted, firsts)

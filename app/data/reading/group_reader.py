@@ -16,7 +16,7 @@ from ..listing.listed import explaining_vacuum, folder_value
 from ..records import Records
 from .conversion import ROW_FIELD
 from .groups import RowGroup
-from .parquet_layout import Layout
+from .parquet_layout import ParquetLayout
 
 PIECE_ROWS = 4096
 _HEAD_PIECE_BYTES = 8 * 2**20
@@ -28,7 +28,7 @@ class GroupReader:
 
     def __init__(self, columns: Sequence[Column]) -> None:
         self._columns = columns
-        self._layout = functools.lru_cache(maxsize=32)(lambda path, converted: Layout(path, columns, converted))
+        self._layout = functools.lru_cache(maxsize=32)(lambda path, converted: ParquetLayout(path, columns, converted))
 
     def pieces(self, group: RowGroup, rows: int = PIECE_ROWS) -> Iterator[Records]:
         """Yield the rows that the group reads, at most `rows` at a time. Raises InputError if its file has changed."""
@@ -56,7 +56,7 @@ class GroupReader:
             yield records.slice(0, rows)
             rows -= len(records)
 
-    def _locate(self, group: RowGroup) -> tuple[Layout, range]:
+    def _locate(self, group: RowGroup) -> tuple[ParquetLayout, range]:
         """Return the layout of the Parquet file that holds the group, and the numbers of its row groups that do."""
         layout = self._layout(_stored_path(group), group.copy is not None)
         every = range(layout.footer.num_row_groups)
@@ -91,7 +91,7 @@ def _changed(path: str) -> InputError:
 
 
 def _refuse_if_changed(group: RowGroup) -> None:
-    if group.seal and not group.seal.holds(group.path):
+    if group.signature and not group.signature.matches(group.path):
         raise _changed(group.path)
 
 

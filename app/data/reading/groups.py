@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...kernels.hashing import U64, draws
-from ..listing.fingerprints import Seal
-from .conversion import Copy
+from ..listing.fingerprints import FileSignature
+from .conversion import ConvertedFile
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ class RowGroup:
     dropped: Sequence[int] = ()
     """The positions in the group of bad and deleted rows, ascending."""
     holdout: Holdout | None = None
-    copy: Copy | None = None
+    copy: ConvertedFile | None = None
     """The converted copy that the group is read from, if the file is not Parquet."""
-    seal: Seal | None = None
+    signature: FileSignature | None = None
     """What the file must still be, if it is read in place."""
 
     @property

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..columns import Column, Names, find_routes, loosely
+from ..columns import Column, ColumnNames, find_routes, normalised_name
 from ..formats.json_lines import JsonLines
 from ..formats.source import Source
 from ..formats.typed import TypedSource
@@ -28,7 +28,7 @@ def not_in_header(source: Source, columns: Sequence[Column]) -> list[Column]:
         return [column for column in columns if column.field not in routes]
     if isinstance(source, JsonLines):
         return []
-    names = Names(source.path, source.names())
+    names = ColumnNames(source.path, source.names())
     return [column for column in columns if names.find(column) is None]
 
 
@@ -38,7 +38,7 @@ def require(source: Source, column: Column) -> None:
     A file of a Delta table may lack any column that the table's schema has.
     """
     if isinstance(source, JsonLines):
-        Names(source.path, source.names()).require(column)
+        ColumnNames(source.path, source.names()).require(column)
     else:
         next(source.read([column]), None)
 
@@ -51,9 +51,9 @@ def refuse_unknown(files: Lacking, columns: Sequence[Column]) -> None:
     needed = [column for column in columns if may_be_null(column) and not column.optional]
     empty = [all(column in lacks for column in columns if not column.optional) for _, lacks in files]
     if needed and any(empty) and not all(empty):
-        usual = set(map(loosely, files[empty.index(False)][0].names()))
+        usual = set(map(normalised_name, files[empty.index(False)][0].names()))
         for (source, _), has_none in zip(files, empty, strict=True):
-            if has_none and usual.isdisjoint(map(loosely, source.names())):
+            if has_none and usual.isdisjoint(map(normalised_name, source.names())):
                 require(source, needed[0])
 
 

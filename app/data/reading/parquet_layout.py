@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...filesystems import open_file
-from ..columns import Column, Names, find_routes, follow
+from ..columns import Column, ColumnNames, find_routes, follow
 from ..formats.typed import open_parquet
 from ..listing.listed import part_of
 from ..read_errors import reading
@@ -16,7 +16,7 @@ from .conversion import ROW_FIELD
 _ID_BYTES = 8
 
 
-class Layout:
+class ParquetLayout:
     """Finds columns in one Parquet file, and reads them. A column that the file lacks is left out."""
 
     def __init__(self, path: str, columns: Sequence[Column], converted: bool = False) -> None:
@@ -34,7 +34,7 @@ class Layout:
         self._names = list(dict.fromkeys(prefixes)) or stored.names[:1]
         self._constants = {}
         if self._part:
-            keys, values = Names(path, self._part.partition), list(self._part.partition.values())
+            keys, values = ColumnNames(path, self._part.partition), list(self._part.partition.values())
             self._constants = {x.field: values[at] for x in columns if (at := keys.find(x)) is not None}
 
     def __contains__(self, column: Column) -> bool:

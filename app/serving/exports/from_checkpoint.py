@@ -12,11 +12,11 @@ from ...checkpoint.archive import Archive
 from ...checkpoint.dense_file import split_dense
 from ...checkpoint.manifest import Manifest
 from ...checkpoint.pinning import noticing_retirement
-from ...checkpoint.resumable import completed
+from ...checkpoint.resumable import with_implied_settings
 from ...checkpoint.rowfile import read_rows
 from ...errors import InputError
 from ...storage.layout import UNTRAINED
-from ...storage.precision import widen
+from ...storage.precision import to_float32
 from .checked_file import row_bytes
 from .description import (
     DESCRIPTION,
@@ -41,7 +41,7 @@ _OF_TABLE = ("dim", "features", "weights", "pooling", "buckets", "last")
 
 def scoring_settings(manifest: Manifest) -> dict[str, Any]:
     """The part of the config that scoring needs. It names no path."""
-    fixed, config = completed(manifest.settings), manifest.config
+    fixed, config = with_implied_settings(manifest.settings), manifest.config
     data = {key: fixed[f"data.{key}"] for key in _OF_DATA}
     data |= {key: config["data"][key] for key in ("group", "delimiter") if config}
     tables = {
@@ -119,6 +119,6 @@ class Exporter:
                 for records in read_rows(self.archive.folder, file, wanted):
                     kept = (records["step"] > after) & (files_of(records["id"], table.bits) == part)
                     records = records if kept.all() else records.compress(kept)
-                    stored = encode(widen(records["weights"], file.dtype), dtype, table.name)
+                    stored = encode(to_float32(records["weights"], file.dtype), dtype, table.name)
                     parts.append(Rows(records["id"].copy(), records["step"].copy(), stored))
         return Rows.newest(parts)

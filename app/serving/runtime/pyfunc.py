@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ...data.formats.json_values import Objects
+from ...data.formats.json_values import JsonObjects
 from ...errors import EmbankError
 from .requests import CSV, JSON, PARQUET, Requests
 from .scorer import Scorer
@@ -34,7 +34,7 @@ class _Model:
             return self._requests.table_of(self._requests.samples_in(inputs))
         arrays = {str(name): _typed(frame[name]) for name in frame.columns}
         mixed = {name: list(map(_as_json, frame[name])) for name in frame.columns if arrays[str(name)] is None}
-        objects = Objects([dict(zip(mixed, row, strict=True)) for row in zip(*mixed.values(), strict=True)])
+        objects = JsonObjects([dict(zip(mixed, row, strict=True)) for row in zip(*mixed.values(), strict=True)])
         cells = {column: values for column in self._requests.columns if (values := objects.values(column))}
         of_mixed = self._requests.table_of(cells)
         typed = {name: array for name, array in arrays.items() if array is not None}

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...config import Config
-from ...data.columns import Column, Names
+from ...data.columns import Column, ColumnNames
 from ...data.decoding.decoder import Decoder
 from ...data.formats.delimited import Delimited
-from ...data.formats.json_values import DECODER, Objects, as_cells, leaf_names
+from ...data.formats.json_values import DECODER, JsonObjects, as_cells, leaf_names
 from ...data.records import describe_fault
 from ...errors import InputError
 
@@ -67,10 +67,10 @@ class Requests:
         return self.table_of(self._cells(content))
 
     def _cells(self, samples: Sequence[dict[str, Any]]) -> Cells:
-        objects, cells = Objects(samples), Cells()
+        objects, cells = JsonObjects(samples), Cells()
         for column in self.columns:
             if (values := objects.values(column)) is None and samples:
-                Names(_NAME, leaf_names(samples)).require(column)
+                ColumnNames(_NAME, leaf_names(samples)).require(column)
             cells[column] = values or [None] * len(samples)
         return cells
 

@@ -7,7 +7,7 @@ from ..system.memory import lazy_zeros
 from .banks import Bank
 
 
-class Census:
+class RowCounter:
     """Counts the live rows of each of a bank's tables.
 
     A row expires by its age alone, wherever it lies. So it is enough to know how many rows have each age.

@@ -18,12 +18,12 @@ def require(condition: object, key: str) -> None:
         raise MalformedError(key)
 
 
-def check_shape(kind: Any, value: Any, key: str) -> None:
+def check_type(kind: Any, value: Any, key: str) -> None:
     """Raise MalformedError unless the value is of this type. A dataclass is a mapping, which may omit defaults."""
     if kind in _SCALARS:
         require(type(value) in _SCALARS[kind], key)
     elif hasattr(kind, "__supertype__"):
-        check_shape(kind.__supertype__, value, key)
+        check_type(kind.__supertype__, value, key)
     elif dataclasses.is_dataclass(kind):
         _check_fields(kind, value, key)
     elif kind is not Any:
@@ -32,24 +32,24 @@ def check_shape(kind: Any, value: Any, key: str) -> None:
 
 def _check_generic(origin: Any, arguments: tuple[Any, ...], value: Any, key: str) -> None:
     if origin in (Union, UnionType):
-        require(any(_has_shape(member, value) for member in arguments), key)
+        require(any(_has_type(member, value) for member in arguments), key)
     elif origin is Literal:
         require(value in arguments, key)
     elif origin is dict:
         require(isinstance(value, dict), key)
         for name, item in value.items():
-            check_shape(arguments[1], item, f"{key}.{name}")
+            check_type(arguments[1], item, f"{key}.{name}")
     else:
         require(isinstance(value, list), key)
         kinds = arguments if origin is tuple and ... not in arguments else arguments[:1] * len(value)
         require(len(kinds) == len(value), key)
         for kind, item in zip(kinds, value, strict=True):
-            check_shape(kind, item, key)
+            check_type(kind, item, key)
 
 
-def _has_shape(kind: Any, value: Any) -> bool:
+def _has_type(kind: Any, value: Any) -> bool:
     try:
-        check_shape(kind, value, "")
+        check_type(kind, value, "")
     except MalformedError:
         return False
     return True
@@ -62,7 +62,7 @@ def _check_fields(kind: Any, value: Any, key: str) -> None:
         require(name in value, f"{key}.{name}")
     for name, item in value.items():
         require(name in kinds, f"{key}.{name}")
-        check_shape(kinds[name], item, f"{key}.{name}")
+        check_type(kinds[name], item, f"{key}.{name}")
 
 
 @functools.cache
