@@ -7,13 +7,15 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .api.training import train
     from .errors import EmbankError, InputError
 
-__all__ = ["EmbankError", "InputError"]
+__all__ = ["EmbankError", "InputError", "train"]
 
 _MODULE_OF = {
     "EmbankError": ".errors",
     "InputError": ".errors",
+    "train": ".api.training",
 }
 
 if not TYPE_CHECKING:

@@ -16,6 +16,10 @@ class InputError(EmbankError):
     exit_status = 2
 
 
+class ModelCodeError(InputError):
+    """The user's model raised an exception before training, which is this one's `__cause__`."""
+
+
 class StorageError(EmbankError):
     """The disk is full, fails, or returned something other than what was written."""
 

@@ -19,3 +19,4 @@ train:
   lr: 0.005
 cluster:
   workers: 2
+  launcher: auto  # With cluster.workers=1, it needs no Ray.

@@ -1,9 +1,9 @@
-"""Chooses a run's launcher, and hands the run to the driver. The command and `embank.train` both come this way."""
+"""Chooses a run's launcher, for the command and for `embank.train`. Both then hand the run to the same driver."""
 
 import os
 import sys
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..config import Config
 from ..config.schema import ClusterConfig
@@ -11,6 +11,9 @@ from ..errors import EmbankError
 from ..launching.environment import thread_settings
 from ..launching.interrupts import Interrupts
 from ..workers.environment import caller_has_ray, joins_cluster
+
+if TYPE_CHECKING:
+    from ..launching.launcher import Launcher
 
 
 def needs_ray(config: ClusterConfig, default: str) -> bool:
@@ -20,13 +23,12 @@ def needs_ray(config: ClusterConfig, default: str) -> bool:
     return not config.is_one_process or joins_cluster() or caller_has_ray()
 
 
-def train_for_caller(config: Config, interrupts: Interrupts) -> dict[str, Any]:
-    """Train as `embank.train` does: a lone worker is the calling thread."""
-    from ..launching import driver
+def launcher_for_caller(on_ray: bool) -> "Launcher":
+    """Return the launcher for `embank.train`, with which a lone worker is the calling thread."""
     from ..launching.in_process import InProcessLauncher
     from ..workers.launcher import RayLauncher
 
-    return driver.train(config, RayLauncher() if needs_ray(config.cluster, "auto") else InProcessLauncher(), interrupts)
+    return RayLauncher() if on_ray else InProcessLauncher()
 
 
 def train_for_command(config: Config) -> None:
@@ -40,9 +42,9 @@ def train_for_command(config: Config) -> None:
 
     try:
         if on_ray:
-            driver.train(config, RayLauncher(), Interrupts())
+            driver.train(driver.with_stored_class(config), RayLauncher(), Interrupts())
         else:
             with closing(SupervisedLauncher(may_fork)) as launcher:
-                driver.train(config, launcher, Interrupts())
+                driver.train(driver.with_stored_class(config), launcher, Interrupts())
     except KeyboardInterrupt as interrupt:
         raise EmbankError(str(interrupt) or "Interrupted.") from None

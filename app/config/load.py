@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,11 @@ from .schema import Config
 from .yaml_text import parse_yaml
 
 MAX_CONFIG_BYTES = 2**20
+Overrides = Sequence[str] | Mapping[str, Any]
+"""The command line's `key=value` texts, or values by dotted key."""
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+def load_config(path: Path, overrides: Overrides = ()) -> Config:
     """Read a YAML file, and return its checked config. Raises InputError, which names the file.
 
     `overrides` are as for `build_config`. Without a `run.dir`, `shop.yaml` trains in `runs/shop`.
@@ -42,21 +44,26 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         raise InputError(f"{path}: {error}") from None
 
 
-def build_config(tree: dict[str, Any], overrides: Sequence[str] = (), name: str = "run") -> Config:
+def build_config(tree: dict[str, Any], overrides: Overrides = (), name: str = "run") -> Config:
     """Return the checked config for nested dicts, as YAML gives them. Raises InputError, which names the key.
 
     Each override is a dotted key and a YAML value, as in `train.epochs=2`. The default `run.dir` is `runs/NAME`.
     """
-    for override in overrides:
-        dotted, equals, text = override.partition("=")
-        if not equals or not dotted:
-            raise InputError(f"The override {override!r} must read key=value, as in train.epochs=2.")
-        tree = _with_value(tree, dotted.split("."), parse_yaml(text, f"The override {override!r}"), dotted)
+    for dotted, value in overrides.items() if isinstance(overrides, Mapping) else _parsed(overrides):
+        tree = _with_value(tree, dotted.split("."), value, dotted)
     config: Config = convert(Config, tree)
     if config.run.dir is None:
         run = dataclasses.replace(config.run, dir=Location(os.path.abspath(os.path.join("runs", name))))
         config = dataclasses.replace(config, run=run)
     return config
+
+
+def _parsed(overrides: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    for override in overrides:
+        dotted, equals, text = override.partition("=")
+        if not equals or not dotted:
+            raise InputError(f"The override {override!r} must read key=value, as in train.epochs=2.")
+        yield dotted, parse_yaml(text, f"The override {override!r}")
 
 
 def _with_value(tree: Any, key: list[str], value: Any, dotted: str) -> Any:

@@ -9,6 +9,7 @@ from ..text.uris import is_uri
 from .data import DataConfig
 from .fields import Location, refuse_unknown_names, setting
 from .fitted import Fitted
+from .model_class import ModelClass
 from .schedule import Schedule
 from .sparse import SparseConfig
 from .storage import StorageConfig
@@ -204,6 +205,7 @@ class Config:
     mlflow: MlflowConfig = field(default_factory=MlflowConfig)
     trace: TraceConfig = field(default_factory=TraceConfig)
     fitted: Fitted = field(default_factory=Fitted, metadata={"derived": True})
+    model_class: ModelClass | None = field(default=None, metadata={"derived": True})
 
     def __post_init__(self) -> None:
         self.sparse.check()

@@ -4,12 +4,14 @@ import json
 import logging
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..checkpoint.archive import Archive
 from ..checkpoint.folder import Folder
 from ..checkpoint.lease import lease
+from ..checkpoint.stored_class import read_model_class, write_model_class
 from ..config import Config
 from ..data.reading.conversion import FOLDER, remove_copies
 from ..models.user_modules import import_model_from
@@ -40,9 +42,21 @@ def train(config: Config, launcher: Launcher, interrupts: Interrupts) -> dict[st
         _train(config, launcher, interrupts)
     except KeyboardInterrupt:
         last = Archive(Folder(config.run_dir)).latest()
-        way_on = f"The same command resumes after step {last.step}." if last else "There is no checkpoint yet."
+        way_on = (
+            f"The same {interrupts.repeated} resumes after step {last.step}." if last else "There is no checkpoint yet."
+        )
         raise KeyboardInterrupt(f"Interrupted. {way_on}") from None
     return json.loads(Folder(config.run_dir, config.cluster.timeout_seconds).read(SUMMARY))
+
+
+def with_stored_class(config: Config) -> Config:
+    """Return the config with the class that its run stores for `model.name`, if there is one."""
+    if ":" not in config.model.name:
+        return config
+    check_run_dir(config)
+    if stored := read_model_class(Folder(config.run_dir), config.model.name):
+        log.info("The model %s is the class that the run has stored.", stored.name)
+    return replace(config, model_class=stored)
 
 
 def _train(config: Config, launcher: Launcher, interrupts: Interrupts) -> None:
@@ -58,6 +72,7 @@ def _train(config: Config, launcher: Launcher, interrupts: Interrupts) -> None:
     folder = Folder(config.run_dir)
     with lease(folder):
         Archive(folder).begin(job.run, workers=0)
+        write_model_class(folder, config.model_class)
         remove_copies(join(config.run_dir, FOLDER), but=job.copies)
         mlflow = _launch_and_record(job, launcher, interrupts, uri)
     log.info("Report: %s\nSummary: %s", folder.show(report.NAME), folder.show(SUMMARY))

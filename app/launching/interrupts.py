@@ -15,9 +15,14 @@ def _raise_interrupt() -> None:
 
 
 class Interrupts:
-    """Turns both signals into KeyboardInterrupt, except while a launcher has a better way to stop."""
+    """Turns both signals into KeyboardInterrupt, except while a launcher has a better way to stop.
 
-    def __init__(self) -> None:
+    Args:
+        repeated: What the user repeats in order to resume, for the message.
+    """
+
+    def __init__(self, repeated: str = "command") -> None:
+        self.repeated = repeated
         self.received: list[int] = []
         self._action: Callable[[], None] = _raise_interrupt
 

@@ -12,12 +12,15 @@ from ..checkpoint.archive import Archive
 from ..checkpoint.folder import Folder
 from ..checkpoint.manifest import Manifest
 from ..checkpoint.pinning import MOST_TRIES, PinnedFolder, RetiredError, copy_files, hard_links, outrun_error
+from ..checkpoint.stored_class import read_model_class
+from ..config.model_class import ModelClass
 from ..errors import InputError
 from ..models.user_modules import import_model_from
 from ..storage.disk import disk_errors
 from ..storage.scratch import scratch_folder
 from .exports.description import DESCRIPTION, Description
 from .exports.from_checkpoint import Exporter, describe
+from .exports.whole_files import write_class
 from .staging import fetched
 
 T = TypeVar("T")
@@ -78,6 +81,12 @@ class Trained:
         if self.manifest:
             import_model_from(self.working_directory, self.manifest.settings["model.name"])
 
+    def model_class(self) -> ModelClass | None:
+        """Return the class that a run stores, if it was trained with one that cannot be imported."""
+        if self.manifest is None:
+            return None
+        return read_model_class(Folder(self.location), self.manifest.settings["model.name"])
+
     @contextmanager
     def as_export(self, scratch: Path) -> Iterator[tuple[Path, Description]]:
         """A local folder. A run is exported first, since its files cannot be read by id."""
@@ -91,6 +100,7 @@ class Trained:
             return
         with scratch_folder(scratch) as folder:
             with disk_errors(folder, "write to"):
+                write_class(folder, self.model_class())
                 description = Exporter(self.archive, self.manifest, self.description).write(folder)
             yield folder, description
 

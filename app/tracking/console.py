@@ -13,6 +13,7 @@ from ..text.tables import make_table, percent
 from . import events
 
 _LINE_SECONDS, _LONGEST_LINE_SECONDS = 10, 300
+_DRAW_SECONDS = 0.2
 
 
 class ConsoleSink:
@@ -25,7 +26,7 @@ class ConsoleSink:
             progress.TextColumn("{task.fields[detail]}"),
             progress.TimeRemainingColumn(elapsed_when_finished=True),
             console=self._console,
-            refresh_per_second=2,
+            auto_refresh=False,  # Or it would draw over the prompt of a breakpoint in the model.
             redirect_stdout=False,
         )
         self._tasks: dict[str, progress.TaskID] = {}
@@ -34,7 +35,7 @@ class ConsoleSink:
         self._last = 0, 0, 0.0
         """The step, the samples and the seconds that were last shown."""
         self._losses: list[float] = []
-        self._steps = 0
+        self._steps, self._drawn_at = 0, 0.0
 
     def say(self, line: str) -> None:
         self._console.print(line, soft_wrap=True)
@@ -91,6 +92,9 @@ class ConsoleSink:
                 self._tasks[phase] = self._bars.add_task(phase, total=total, detail=detail)
                 self._bars.start()
             self._bars.update(self._tasks[phase], completed=done, detail=detail)
+            if done == total or time.monotonic() - self._drawn_at > _DRAW_SECONDS:
+                self._bars.refresh()
+                self._drawn_at = time.monotonic()
             return True
         if shown := self._is_due(phase) or done == total:
             self.say(f"{phase} {done:,}/{total:,}" + (f": {detail}" if detail else ""))

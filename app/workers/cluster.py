@@ -5,13 +5,14 @@ import logging
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import quote
 
 import ray
 import torch
+from ray._private import ray_constants
 from ray._private.utils import get_num_cpus
 from ray._private.worker import get_dashboard_url
 
@@ -145,17 +146,30 @@ def _tags(dashboard: str | None) -> dict[str, str]:
 @contextmanager
 def on_ray() -> Iterator[str | None]:
     """Join or start a cluster, and yield its dashboard's address, if it has one. The caller's own Ray stays up."""
-    is_callers = caller_has_ray()
-    dashboard = get_dashboard_url() if is_callers else _join_or_start().dashboard_url
-    try:
+    with ExitStack() as stack:
+        if caller_has_ray():
+            dashboard = get_dashboard_url()
+        else:
+            if not joins_cluster():
+                stack.enter_context(_on_loopback_only())
+            dashboard = _join_or_start().dashboard_url
+            stack.callback(ray.shutdown)
         if dashboard:
             log.info("Ray dashboard: http://%s", dashboard)
         else:
             os.environ["RAY_TRAIN_ENABLE_STATE_TRACKING"] = "0"  # It is for the dashboard, and fails without one.
         yield dashboard
+
+
+@contextmanager
+def _on_loopback_only() -> Iterator[None]:
+    """Tell this process and those that it starts. Ray reads the variable once, at an import that may be long past."""
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, it holds on any system.
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        yield
     finally:
-        if not is_callers:
-            ray.shutdown()
+        ray_constants.ENABLE_RAY_CLUSTER = before
 
 
 def place_on_cluster(config: ClusterConfig) -> Placement:

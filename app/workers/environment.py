@@ -47,8 +47,6 @@ def configure_ray(config: ClusterConfig) -> None:
     os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "5")
     os.environ.setdefault(_ANSWER_VARIABLE, str(config.answer_seconds))
     if not (joins_cluster() or caller_has_ray()):
-        # Despite its name, this is how Ray is told on any system to listen on loopback only.
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
 

@@ -12,12 +12,14 @@ from importlib import metadata
 from pathlib import Path
 
 from ...config import Config
+from ...errors import InputError
 from ...models.build import build_model
 from ...tracking.mlflow_model import write_mlmodel
 from ..runtime.scorer import score_columns
 from ..runtime.user_code import ENTRY, RUNTIME_PREFIX
 from .description import CODE
 from .signature import input_columns
+from .whole_files import write_class
 
 _PACKAGE = Path(__file__).parents[2]
 _IMPORT = re.compile(r"^\s*from (\.[\w.]*) import ", re.MULTILINE)
@@ -29,8 +31,14 @@ def write_user_code(folder: Path, config: Config) -> None:
     """The model's module, and whatever else it has imported from beside it. Installed packages are left out."""
     build_model(config)
     module_name, is_users, _ = config.model.name.partition(":")
-    if not is_users:
+    if config.model_class or not is_users:
+        write_class(folder, config.model_class)
         return
+    if module_name == "__main__":
+        raise InputError(
+            f"The run has not stored the class {config.model.name}, so it cannot be exported. "
+            "Train with a class that can be pickled, or with one from a module in the working directory."
+        )
     source = Path(importlib.import_module(module_name).__file__ or "").resolve()
     root = source.parents[module_name.count(".") + (source.name == "__init__.py")]
     installed = [Path(path).resolve() for key, path in sysconfig.get_paths().items() if "lib" in key]

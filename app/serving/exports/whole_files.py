@@ -3,12 +3,15 @@
 import hashlib
 from pathlib import Path
 
+from ...config.model_class import MODEL_CLASS_FILE, ModelClass
 from .description import CODE, MODEL, Description, damaged
+
+_CLASS = f"{CODE}/{MODEL_CLASS_FILE}"
 
 
 def code_checksums(folder: Path) -> dict[str, str]:
     """Return the SHA-256 of each module in an export, by its path there."""
-    modules = sorted(folder.glob(f"{CODE}/**/*.py"))
+    modules = sorted([*folder.glob(f"{CODE}/**/*.py"), *folder.glob(_CLASS)])
     return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in modules}
 
 
@@ -29,3 +32,17 @@ def read_whole(path: Path, sha256: str) -> bytes:
 def check_code(folder: Path, description: Description) -> None:
     for name, sha256 in description.code_sha256.items():
         read_whole(folder / name, sha256)
+
+
+def write_class(folder: Path, model_class: ModelClass | None) -> None:
+    """Put the class that a run stores, if it does, among an export's code."""
+    if model_class:
+        (folder / CODE).mkdir(parents=True, exist_ok=True)
+        (folder / _CLASS).write_bytes(model_class.encode())
+
+
+def read_class(folder: Path, description: Description) -> ModelClass | None:
+    """Return the class that an export carries, if it does."""
+    if sha256 := description.code_sha256.get(_CLASS):
+        return ModelClass.decode(read_whole(folder / _CLASS, sha256), str(folder / _CLASS))
+    return None

@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from ...errors import InputError
@@ -41,7 +42,7 @@ def export(
         assert model.manifest is not None
         description = describe(model.manifest, dtype, since)
         with staged(out, scratch) as folder, scratch_folder(scratch) as spare:
-            config = description.config
+            config = replace(description.config, model_class=model.model_class())
             write_user_code(folder, config)
             write_runtime(folder, config)
             names = IdNames(config, description.tables, data, spare) if data else None

@@ -1,6 +1,7 @@
 """Scores samples with an export, in this process."""
 
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from ...errors import EmbankError, InputError
 from ...kernels.jit import kernel
 from ...models.build import build_model
 from ..exports.description import CODE, DESCRIPTION, MODEL, Description, damaged
-from ..exports.whole_files import check_code, read_whole
+from ..exports.whole_files import check_code, read_class, read_whole
 from .coverage import Coverage
 from .lookup import TableLookup
 from .user_code import UserCode
@@ -63,7 +64,7 @@ class Scorer:
         description = _read_description(folder)
         weights = read_whole(folder / MODEL, description.dense_sha256)
         check_code(folder, description)
-        self.config = config = description.config
+        self.config = config = replace(description.config, model_class=read_class(folder, description))
         self._decoder = Decoder(config, "score")
         self._tables = [TableLookup(folder, table, description.dtype) for table in description.tables]
         self._table_of = np.array([feature.table_number for feature in config.features], np.int32)
