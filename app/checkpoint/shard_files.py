@@ -49,7 +49,7 @@ class ShardFiles:
     """Captures a shard between two steps. Any thread may then `write` it, while training goes on."""
 
     def __init__(self, shard: Shard, tables: Mapping[str, TableConfig], kept: Sequence[Layer]) -> None:
-        """`kept` are the layers whose rows need not be written again."""
+        """Take a snapshot of the rows that changed after the `kept` layers, and of the admission counters."""
         self._tables = list(tables.items())
         self._snapshots = shard.snapshot(since=kept[-1].step if kept else UNTRAINED)
         self._counts = {table: admission.save() for table, admission in shard.admissions.items()}

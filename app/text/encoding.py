@@ -17,7 +17,7 @@ class TextReader:
     """
 
     def __init__(self, stream: IO[bytes], head: bytes, encoding: str | None = None) -> None:
-        """`head` is the stream's first four bytes."""
+        """Wrap a stream of bytes. `head` is its first four bytes, which may show its encoding."""
         found = json.detect_encoding(head)
         self._is_undecided = found.startswith("utf-8") and not encoding
         self._at_start = True
