@@ -7,15 +7,23 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .api.loaded_model import LoadedModel
+    from .api.serving import evaluate, export, load, predict
     from .api.training import train
     from .errors import EmbankError, InputError
 
-__all__ = ["EmbankError", "InputError", "train"]
+
+__all__ = ["EmbankError", "InputError", "LoadedModel", "evaluate", "export", "load", "predict", "train"]
 
 _MODULE_OF = {
     "EmbankError": ".errors",
     "InputError": ".errors",
     "train": ".api.training",
+    "LoadedModel": ".api.loaded_model",
+    "evaluate": ".api.serving",
+    "export": ".api.serving",
+    "load": ".api.serving",
+    "predict": ".api.serving",
 }
 
 if not TYPE_CHECKING:

@@ -3,86 +3,26 @@
 import enum
 import json
 import logging
-import os
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from ..api import serving
+from ..api.arguments import MOST_WORKERS, find_model, location_of, output_location, scratch_path
 from ..errors import InputError
 from .training import AsJson, Encoding, Model, Scratch
 
-if TYPE_CHECKING:
-    from ..checkpoint.manifest import Manifest
-    from ..serving.batch.tasks import Runner
-    from ..serving.trained import Trained
-    from ..tracking.mlflow_model import LoggedRun
-
-_LARGE_JOB_ROWS = 1_000_000
 DataType = enum.StrEnum("DataType", ["float32", "float16", "int8"])
 Out = Annotated[str, typer.Argument(help="A new folder.")]
 Workers = Annotated[
     int | None,
     typer.Option(
-        min=1, max=1024, help="Score on so many Ray actors. Default: one a node, for a large job on a cluster."
+        min=1, max=MOST_WORKERS, help="Score on so many Ray actors. Default: one a node, for a large job on a cluster."
     ),
 ]
 
 log = logging.getLogger(__name__)
-
-
-def _location(text: str) -> str:
-    from ..config.convert import to_location
-
-    return to_location(text)
-
-
-def _output(text: str) -> str:
-    from ..launching.outputs import refuse_if_disposable
-
-    if "://" not in (location := _location(text)):
-        refuse_if_disposable("OUT", location, "/mnt/shared/models/first")
-    return location
-
-
-def _model(text: str) -> "Trained":
-    from ..serving.trained import Trained
-
-    return Trained.find(_location(text))
-
-
-def _scratch(given: Path | None) -> Path:
-    from ..serving.staging import default_scratch
-
-    return (given or default_scratch()).absolute()
-
-
-def _runner(workers: int | None) -> "Runner":
-    from ..config.schema import ClusterConfig
-    from ..serving.batch.tasks import score_here
-    from ..workers.environment import configure_ray, joins_cluster
-
-    def run(task: Any, groups: Sequence[Any]) -> Iterator[Any]:
-        if workers is None and not (joins_cluster() and sum(group.rows for group in groups) >= _LARGE_JOB_ROWS):
-            return score_here(task, groups)
-        configure_ray(ClusterConfig())
-        from ..workers.scoring import score_on_ray
-
-        return score_on_ray(task, groups, workers)
-
-    return run
-
-
-def _logged_run(location: str, manifest: "Manifest", tracking_uri: str | None) -> "LoggedRun":
-    from ..tracking.mlflow_model import LoggedRun
-
-    stored = manifest.config.get("mlflow", {})
-    uri = tracking_uri or stored.get("tracking_uri") or os.environ.get("MLFLOW_TRACKING_URI")
-    if not uri:
-        in_run = f"{location}/mlflow.db"
-        uri = f"sqlite:///{in_run if os.path.exists(in_run) else os.path.abspath('mlflow.db')}"
-    return LoggedRun(uri, stored.get("experiment", "embank"), manifest.run)
 
 
 def evaluate(
@@ -95,17 +35,10 @@ def evaluate(
 ) -> None:
     """Show the metrics of a run's last checkpoint, or of an export."""
     from ..metrics.report import format_metrics
-    from ..serving.batch import evaluation
-    from ..serving.runtime.coverage import Coverage
 
-    if encoding and not data:
-        raise InputError("--encoding is for DATA, and the run's own data is read as in training. Give DATA too.")
-    coverage, location = Coverage(), data and _location(data)
-    metrics = evaluation.evaluate(_model(run), location, _scratch(scratch), _runner(workers), coverage, encoding)
-    metrics["ids_with_row"] = coverage.shares
-    print(
-        json.dumps(metrics, indent=2) if as_json else f"Step {metrics['step']:,}: " + "\n".join(format_metrics(metrics))
-    )
+    metrics = serving.evaluate(run, data or None, workers=workers or "auto", scratch=scratch, encoding=encoding)
+    lines = "\n".join(format_metrics(metrics))
+    print(json.dumps(metrics, indent=2) if as_json else f"Step {metrics['step']:,}: {lines}")
 
 
 def predict(
@@ -121,12 +54,8 @@ def predict(
     """Write each row's probability, in the column `score` and in the data's order."""
     if more and not keep:
         raise InputError(f"There are too many arguments: {' '.join(more):.200}. Put a glob in quotes.")
-    from ..serving.batch import prediction
-
     columns = [*(keep or []), *(more or [])]
-    rows = prediction.predict(
-        _model(run), _location(data), _output(out), columns, _scratch(scratch), _runner(workers), encoding
-    )
+    rows = serving.predict(run, data, out, keep=columns, workers=workers or "auto", scratch=scratch, encoding=encoding)
     log.info("Wrote %s scores to %s.", f"{rows:,}", out)
 
 
@@ -144,20 +73,18 @@ def export(
     scratch: Scratch = None,
 ) -> None:
     """Write a model for serving, or the changes since an earlier export."""
-    from ..serving.exports import writing
-    from ..serving.staging import fetched
-
-    model, logged = _model(run), None
-    if (log_model or register) and model.manifest:
-        if since is not None:
-            raise InputError("A delta cannot score alone, so it cannot be logged. Remove --since, or do not log it.")
-        logged = _logged_run(model.location, model.manifest, tracking_uri)
     precision: Any = dtype.value
-    locations = list(map(_location, data or []))
-    written = writing.export(model, _output(out), _scratch(scratch), precision, since, locations)
-    if logged:
-        with fetched(_location(out), _scratch(scratch)) as folder:
-            log.info("Logged to MLflow as %s", logged.log_model(folder, written.step, register))
+    serving.export(
+        run,
+        out,
+        since=since,
+        dtype=precision,
+        data=data,
+        log_model=log_model,
+        register=register,
+        tracking_uri=tracking_uri,
+        scratch=scratch,
+    )
 
 
 def apply(
@@ -172,7 +99,9 @@ def apply(
         raise InputError("Give an export, at least one delta, and the folder to write.")
     from ..serving.exports import writing
 
-    writing.apply(list(map(_location, exports)), _output(out), _scratch(scratch))
+    writing.apply(
+        [location_of(export, "EXPORT") for export in exports], output_location(out, "OUT"), scratch_path(scratch)
+    )
 
 
 def import_torchrec(
@@ -185,7 +114,7 @@ def import_torchrec(
 
     from ..serving.torchrec.tables import import_tables
 
-    tables = import_tables(source, _output(out), _scratch(scratch))
+    tables = import_tables(source, output_location(out, "OUT"), scratch_path(scratch))
     print("# Add each table's features.\n" + yaml.safe_dump({"tables": tables}, sort_keys=False), end="")
 
 
@@ -199,7 +128,7 @@ def export_torchrec(
     from ..serving.output_places import check_folder_output
     from ..serving.torchrec.tables import export_tables
 
-    model, location, spare = _model(run), _output(out), _scratch(scratch)
+    model, location, spare = find_model(run), output_location(out, "OUT"), scratch_path(scratch)
     check_folder_output(location, model)
     prefix = prefix and prefix.removesuffix(".") + "."
     model.while_pinned(lambda pinned: export_tables(pinned, location, prefix, spare), spare)

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -74,7 +74,7 @@ def _start_actors(task: Task, most: int, workers: int | None) -> list[Any]:
     return actors
 
 
-def score_on_ray(task: Task, groups: Sequence[RowGroup], workers: int | None) -> Iterator[Result]:
+def score_on_ray(task: Task, groups: Sequence[RowGroup], workers: int | None) -> Generator[Result, None, None]:
     """By default with one actor for each node that has a free CPU."""
     check_installation()
     with on_ray():

@@ -1,4 +1,4 @@
-"""`embank eval`."""
+"""Computes a trained model's metrics on labelled data, for `embank eval` and `embank.evaluate`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ from ..runtime.coverage import Coverage
 from ..runtime.scorer import require_whole
 from ..trained import Trained
 from .stored_data import StoredData
-from .tasks import Runner, Task, reported
+from .tasks import Runner, Task, scoring
 
 
 def evaluate(
@@ -59,8 +59,9 @@ def _evaluate(
         if not groups:
             raise InputError(f"{model.location} names no data to evaluate on. Give DATA.")
         metrics = Metrics(config.data, ProcessGroup(World(), "metrics"), folder)
-        for result in reported(runner(Task(model, scratch, "eval"), groups), groups, coverage):
-            metrics.add(**result)
+        with scoring(runner, Task(model, scratch, "eval"), groups, coverage) as results:
+            for result in results:
+                metrics.add(**result)
         return metrics.compute() | {"step": model.description.step}
 
 

@@ -1,10 +1,11 @@
-"""`embank predict`."""
+"""Scores each row of some data, into a file or a table, for `embank predict` and `embank.predict`."""
 
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import pyarrow as pa
 
@@ -14,6 +15,7 @@ from ...data.reading.conversion import FOLDER
 from ...data.reading.selection import BadRows
 from ...errors import InputError
 from ...filesystems import locate
+from ...storage.scratch import scratch_folder
 from ...text.uris import is_uri
 from ..output_places import check_scores_output
 from ..runtime.coverage import Coverage
@@ -22,34 +24,72 @@ from ..staging import staged
 from ..trained import Trained
 from .kept_columns import KeptColumns
 from .score_files import ScoreFile
-from .tasks import Runner, Task, reported
+from .tasks import Runner, Task, scoring
+
+T = TypeVar("T")
 
 
 def predict(
     model: Trained, data: str, out: str, keep: Sequence[str], scratch: Path, runner: Runner, encoding: str | None = None
 ) -> int:
-    """Writes the scores of `data` to `out`, after the columns to `keep`. Returns how many rows it wrote."""
-    require_whole(model.description, model.location)
-    config = model.description.config
-    config = replace(config, data=replace(config.data, encoding=encoding or config.data.encoding))
-    kept = [Column(name, "--keep", "raw") for name in dict.fromkeys(keep)]
-    for name, _ in score_columns(config.data.labels):
-        if name in keep:
-            raise InputError(f"--keep names {name!r}, which is also the output's column. Leave it out.")
+    """Write the scores of `data` to the file `out`, after the columns to `keep`, and return the number of rows."""
+    prediction = _Prediction(model, keep, scratch, runner, encoding)
     check_scores_output(out, model, data)
     file = ScoreFile.named(out)
-    ids = {feature.column for feature in config.features if feature.table.buckets is None}
-    with _folder_beside(out) as root:
-        groups, _ = open_to_score(config, "DATA", [data], "score", root, BadRows(0), kept)
-        types = KeptColumns(kept, groups)
+    ids = {feature.column for feature in model.description.config.features if feature.table.buckets is None}
 
-        def write(model: Trained) -> int:
-            with staged(out, scratch) as path:
-                results = reported(runner(Task(model, scratch, "score", kept), groups), groups, Coverage())
-                tables = (pa.table(x | {name: types.widened(name, x[name]) for name in keep}) for x in results)
-                return file.write(path, tables, ids)
+    def write(tables: Iterator[pa.Table]) -> int:
+        with staged(out, scratch) as path:
+            return file.write(path, tables, ids)
 
-        return model.while_pinned(write, scratch)
+    with _folder_beside(out) as copies:
+        return prediction.run(data, copies, write)
+
+
+def predict_table(
+    model: Trained, data: str, keep: Sequence[str], scratch: Path, runner: Runner, encoding: str | None = None
+) -> pa.Table:
+    """Return the scores of `data`, after the columns to `keep`."""
+    prediction = _Prediction(model, keep, scratch, runner, encoding)
+    with scratch_folder(scratch) as copies:
+        return prediction.run(data, str(copies), pa.concat_tables)
+
+
+class _Prediction:
+    """A model, and the columns to give with its scores. Making one refuses those that do not go together."""
+
+    def __init__(
+        self, model: Trained, keep: Sequence[str], scratch: Path, runner: Runner, encoding: str | None
+    ) -> None:
+        require_whole(model.description, model.location)
+        config = model.description.config
+        for name, _ in score_columns(config.data.labels):
+            if name in keep:
+                raise InputError(f"--keep names {name!r}, which is also the output's column. Leave it out.")
+        self._model, self._scratch, self._runner = model, scratch, runner
+        self._config = replace(config, data=replace(config.data, encoding=encoding or config.data.encoding))
+        self._kept = [Column(name, "--keep", "raw") for name in dict.fromkeys(keep)]
+
+    def run(self, data: str, copies: str, consume: Callable[[Iterator[pa.Table]], T]) -> T:
+        """Give the output to `consume` in pieces, and return its result. Text is converted into the folder `copies`.
+
+        `consume` is called again if a run that is training retires the checkpoint meanwhile.
+        """
+        groups, _ = open_to_score(self._config, "DATA", [data], "score", copies, BadRows(0), self._kept)
+        types, names = KeptColumns(self._kept, groups), [column.name for column in self._kept]
+
+        def score(model: Trained) -> T:
+            task = Task(model, self._scratch, "score", self._kept)
+
+            def tables() -> Generator[pa.Table, None, None]:
+                with scoring(self._runner, task, groups, Coverage()) as results:
+                    for columns in results:
+                        yield pa.table(columns | {name: types.widened(name, columns[name]) for name in names})
+
+            with closing(tables()) as pieces:
+                return consume(pieces)
+
+        return self._model.while_pinned(score, self._scratch)
 
 
 @contextmanager

@@ -1,9 +1,8 @@
 """Scores row groups in their order, in this process or in one of a cluster's."""
 
 import functools
-import logging
-import time
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,17 +16,15 @@ from ...data.reading.files import GroupReader
 from ...data.reading.groups import RowGroup
 from ...system.background import Background
 from ...system.memory import return_freed_memory
+from ...tracking.progress_bar import progress_bar
 from ..runtime.coverage import Coverage
 from ..runtime.scorer import Scorer
 from ..trained import Trained
 
 Columns = dict[str, Any]
 """Arrays of one length."""
-_LINE_SECONDS = 10
 _PIECE_ROWS = 2048
 _TRIM_EVERY = 16
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -74,23 +71,30 @@ class Task:
                 yield Result(columns, coverage)
 
 
-Runner = Callable[[Task, Sequence[RowGroup]], Iterator[Result]]
+Runner = Callable[[Task, Sequence[RowGroup]], Generator[Result, None, None]]
+"""Scores the row groups somewhere, and yields the results in their order. Closing it frees what it holds."""
 
 
-def score_here(task: Task, groups: Sequence[RowGroup]) -> Iterator[Result]:
+def score_here(task: Task, groups: Sequence[RowGroup]) -> Generator[Result, None, None]:
+    """Score the row groups in this process. It is a `Runner`."""
     with task.scorer() as score:
         yield from score(groups)
 
 
-def reported(results: Iterator[Result], groups: Sequence[RowGroup], coverage: Coverage) -> Iterator[Columns]:
-    """Yields the results' columns, logs the progress, and adds their ids to `coverage`."""
-    total = sum(group.rows for group in groups)
-    done, said = 0, time.monotonic()
-    for result in results:
-        yield result.columns
-        coverage.add(result.coverage)
-        done += len(next(iter(result.columns.values())))
-        if time.monotonic() - said > _LINE_SECONDS:
-            log.info("Scored %s of %s rows.", f"{done:,}", f"{total:,}")
-            said = time.monotonic()
+@contextmanager
+def scoring(runner: Runner, task: Task, groups: Sequence[RowGroup], coverage: Coverage) -> Iterator[Iterator[Columns]]:
+    """Yield the results' columns as an iterator, which shows the progress and counts the ids in `coverage`.
+
+    The runner is closed when the block ends, also if an exception that a notebook keeps still refers to it.
+    """
+    with closing(runner(task, groups)) as results:
+        first = next(results)  # A run is exported before it, under a bar of its own.
+        with progress_bar("Scored", sum(group.rows for group in groups)) as advance:
+
+            def counted(result: Result) -> Columns:
+                coverage.add(result.coverage)
+                advance(len(next(iter(result.columns.values()))))
+                return result.columns
+
+            yield map(counted, itertools.chain([first], results))
     coverage.report()

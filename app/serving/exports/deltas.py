@@ -1,6 +1,7 @@
 """Applies a delta to the export that it follows."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import InputError
+from ...tracking.progress_bar import progress_bar
 from .bundle import renew_runtime
 from .description import DESCRIPTION, MODEL, VERSION, Description, Precision, Table, files_of, overlapping
 from .table_files import Rows, read_file, with_checksums, write_file
@@ -43,13 +45,16 @@ def apply_deltas(exports: list[tuple[Path, Description]], folder: Path) -> Descr
 
     shutil.copytree(newest, folder, ignore=not_copied)
     renew_runtime(folder, last.config)
-    tables = [_merge(exports, table, folder) for table in last.tables]
+    with progress_bar("Merged", sum(table.rows for table in last.tables)) as advance:
+        tables = [_merge(exports, table, folder, advance) for table in last.tables]
     merged = replace(last, version=VERSION, base=None, tables=tables, code_sha256=code_checksums(folder))
     (folder / DESCRIPTION).write_bytes(merged.encode())
     return merged
 
 
-def _merge(exports: list[tuple[Path, Description]], table: Table, folder: Path) -> Table:
+def _merge(
+    exports: list[tuple[Path, Description]], table: Table, folder: Path, advance: Callable[[int], None]
+) -> Table:
     dtype = exports[-1][1].dtype
     versions: list[tuple[Path, Table]] = []  # Newest first.
     for source, description in reversed(exports):
@@ -58,10 +63,10 @@ def _merge(exports: list[tuple[Path, Description]], table: Table, folder: Path) 
         if version.whole:
             break
     merged = replace(table, named=any(version.named for _, version in versions), whole=True)
-    sizes = [
-        write_file(folder / merged.path(part), _newest_rows(versions, merged, part, dtype), merged, dtype)
-        for part in range(2**merged.bits)
-    ]
+    sizes = []
+    for part in range(2**merged.bits):
+        sizes.append(write_file(folder / merged.path(part), _newest_rows(versions, merged, part, dtype), merged, dtype))
+        advance(merged.rows_of_file(part))
     return with_checksums(folder, replace(merged, file_bytes=sizes), dtype)
 
 

@@ -55,6 +55,10 @@ class Table:
         """It was written as two to this many files."""
         return len(self.file_bytes).bit_length() - 1
 
+    def rows_of_file(self, number: int) -> int:
+        """Return a file's even share of `rows`, for showing progress. A delta's file writes fewer than it covers."""
+        return (self.rows * (number + 1) >> self.bits) - (self.rows * number >> self.bits)
+
     def path(self, number: int) -> str:
         return f"tables/{file_name(self.name)}/part-{number:05d}.parquet"
 

@@ -1,6 +1,7 @@
 """Writes a checkpoint as an export, whole or as a delta, one file's rows at a time."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from ...checkpoint.rowfile import read_rows
 from ...errors import InputError
 from ...storage.layout import UNTRAINED
 from ...storage.precision import to_float32
+from ...tracking.progress_bar import progress_bar
 from .checked_file import row_bytes
 from .description import (
     DESCRIPTION,
@@ -88,13 +90,14 @@ class Exporter:
             weights, _ = split_dense(self.archive.read_whole(self.manifest.dense))
             dense = safetensors.torch.save(weights)
             (folder / MODEL).write_bytes(dense)
-            tables = [self._write_table(folder, *table) for table in enumerate(self.description.tables)]
+            with progress_bar("Exported", sum(table.rows for table in self.description.tables)) as advance:
+                tables = [self._write_table(folder, *table, advance) for table in enumerate(self.description.tables)]
         dense_sha256, code = hashlib.sha256(dense).hexdigest(), code_checksums(folder)
         description = replace(self.description, dense_sha256=dense_sha256, tables=tables, code_sha256=code)
         (folder / DESCRIPTION).write_bytes(description.encode())
         return description
 
-    def _write_table(self, folder: Path, number: int, table: Table) -> Table:
+    def _write_table(self, folder: Path, number: int, table: Table, advance: Callable[[int], None]) -> Table:
         names = self.names if self.names and number in self.names.tables else None
         sizes = []
         for part in range(2**table.bits):
@@ -102,6 +105,7 @@ class Exporter:
             if names:
                 rows = replace(rows, names=names.of(number, part, rows.ids))
             sizes.append(write_file(folder / table.path(part), rows, table, self.description.dtype))
+            advance(table.rows_of_file(part))
         return with_checksums(folder, replace(table, named=names is not None, file_bytes=sizes), self.description.dtype)
 
     def _rows(self, number: int, table: Table, part: int) -> Rows:
