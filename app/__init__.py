@@ -11,19 +11,20 @@ if TYPE_CHECKING:
     from .api.serving import evaluate, export, load, predict
     from .api.training import train
     from .errors import EmbankError, InputError
+    from .library.tables import EmbeddingTables
 
-
-__all__ = ["EmbankError", "InputError", "LoadedModel", "evaluate", "export", "load", "predict", "train"]
+__all__ = ["EmbankError", "EmbeddingTables", "InputError", "LoadedModel", "evaluate", "export", "load", "predict", "train"]
 
 _MODULE_OF = {
     "EmbankError": ".errors",
+    "EmbeddingTables": ".library.tables",
     "InputError": ".errors",
-    "train": ".api.training",
     "LoadedModel": ".api.loaded_model",
     "evaluate": ".api.serving",
     "export": ".api.serving",
     "load": ".api.serving",
     "predict": ".api.serving",
+    "train": ".api.training",
 }
 
 if not TYPE_CHECKING:

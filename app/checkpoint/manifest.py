@@ -185,7 +185,7 @@ class Manifest:
     def encode(self) -> bytes:
         """Return the manifest's file: JSON, with the format's version and a checksum."""
         body = dataclasses.asdict(self)
-        return json.dumps({"version": VERSION, "sha256": _digest(body), "checkpoint": body}).encode()
+        return json.dumps({"version": VERSION, "sha256": digest_of(body), "checkpoint": body}).encode()
 
     @staticmethod
     def decode(content: bytes, name: str, shown: str) -> "Manifest":
@@ -224,7 +224,7 @@ def _verified(whole: dict[str, Any], name: str, shown: str) -> dict[str, Any]:
             f"{shown} has checkpoint format version {version}, and this Embank reads up to {VERSION}. Upgrade Embank."
         )
     body = whole["checkpoint"]
-    if whole["sha256"] != _digest(body):
+    if whole["sha256"] != digest_of(body):
         raise DamageError(name, "its checksum does not match")
     if version == 1:
         _give_tables_their_own_rule(body["settings"])
@@ -243,5 +243,5 @@ def _give_tables_their_own_rule(settings: dict[str, Any]) -> None:
         settings |= {f"tables.{name}.{key}": shared for name in settings["tables"]}
 
 
-def _digest(body: dict[str, Any]) -> str:
+def digest_of(body: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(body).encode()).hexdigest()

@@ -24,6 +24,7 @@ _SINCE_VERSION_1 = (
     *("train.batch_size", "train.optimizer"),
 )
 _IN_TABLE_SINCE_VERSION_1 = ("dim", "features", "weights", "pooling", "frozen", "optimizer", "dtype", "init_from")
+_IN_TABLE_OF_A_SAVE = ("dim", "frozen", "optimizer", "dtype", "hash")
 _COUNTED_SINCE_VERSION_1 = {"rows", "lookups", "evictions", "ssd_read_bytes", "ssd_write_bytes"}
 
 
@@ -34,7 +35,7 @@ def check_manifest(body: dict[str, Any]) -> None:
     """
     require(re.fullmatch(r"\w{1,100}", body["run"], re.ASCII), "run")  # It becomes part of file names.
     settings = body["settings"]
-    _check_settings(settings)
+    _check_settings(settings, _SINCE_VERSION_1, _IN_TABLE_SINCE_VERSION_1)
     tables, step = settings["tables"], body["history"].get("step", 0)
     _check_history(body["history"], tables)
     _check_descent(body["descent"], step)
@@ -56,11 +57,26 @@ def check_manifest(body: dict[str, Any]) -> None:
         _check_file(file)
 
 
-def _check_settings(settings: dict[str, Any]) -> None:
+def check_tables_manifest(body: dict[str, Any]) -> None:
+    """Do the same for the manifest of a save of `EmbeddingTables`."""
+    settings, step = body["settings"], body["step"]
+    _check_settings(settings, required=("run.seed", "embedding.init_scale"), in_each_table=_IN_TABLE_OF_A_SAVE)
+    require(0 <= step <= _MOST_STEPS, "step")
+    require(body["rows"].keys() == set(settings["tables"]), "rows")
+    _check_fitted(body["fitted"])
+    for layer in body["layers"]:
+        require(0 <= layer["step"] <= step, "layers.step")
+        for file in layer["files"]:
+            _check_row_file(file, settings)
+    for file in filter(None, (body["states"], *body["counters"])):
+        _check_file(file)
+
+
+def _check_settings(settings: dict[str, Any], required: tuple[str, ...], in_each_table: tuple[str, ...]) -> None:
     check_type(list[str], tables := settings.get("tables"), "settings.tables")
     require(tables and len(set(tables)) == len(tables), "settings.tables")
-    in_tables = [f"tables.{name}.{key}" for name in settings["tables"] for key in _IN_TABLE_SINCE_VERSION_1]
-    for key in (*_SINCE_VERSION_1, *in_tables):
+    in_tables = [f"tables.{name}.{key}" for name in settings["tables"] for key in in_each_table]
+    for key in (*required, *in_tables):
         require(settings.get(key) is not None, f"settings.{key}")
     for key, value in with_implied_settings(settings).items():
         general = f"tables.*.{key.rpartition('.')[2]}" if key.startswith("tables.") else key

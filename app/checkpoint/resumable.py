@@ -58,13 +58,13 @@ def fixed_settings(config: Config, begun: Versions | None = None) -> dict[str, A
     settings |= {f"data.{key}": getattr(config.data, key) for key in _SINCE_VERSION_2}
     settings["data.row_group_rows"] = config.data.row_group_rows
     for name in config.tables:
-        settings |= {
-            f"tables.{name}.{key}": value for key, value in _fixed_in_table(config.sparse, name, begun).items()
-        }
+        settings |= {f"tables.{name}.{key}": value for key, value in table_settings(config.sparse, name).items()}
+        settings[f"tables.{name}.init_from"] = fingerprints_of(list_pretrained(name, config.sparse, begun))
     return json.loads(json.dumps(settings, default=str))
 
 
-def _fixed_in_table(config: SparseConfig, name: str, begun: Versions | None) -> dict[str, Any]:
+def table_settings(config: SparseConfig, name: str) -> dict[str, Any]:
+    """Return the settings that say what a table's stored rows mean."""
     table = config.tables[name]
     settings = {key: getattr(table, key) for key in _FIXED_IN_TABLE}
     settings |= {key: getattr(config.embedding_of(table), key) for key in ("optimizer", "dtype")}
@@ -72,7 +72,6 @@ def _fixed_in_table(config: SparseConfig, name: str, begun: Versions | None) -> 
     settings["hash"] = table.hash and table.rows
     if table.admit_after > 1:
         settings["admit_counters"] = table.admit_counters
-    settings["init_from"] = fingerprints_of(list_pretrained(name, config, begun))
     return settings
 
 

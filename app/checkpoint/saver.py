@@ -14,6 +14,7 @@ from ..config.convert import public_tree
 from ..distributed.process_group import ProcessGroup
 from ..embedding.shard import Shard
 from ..errors import StorageError
+from ..storage.layout import UNTRAINED
 from ..system.background import in_background
 from .archive import Archive, Attempt
 from .data_files import DataFile
@@ -82,7 +83,7 @@ class Saver:
         kept = []
         if last := self.last:
             kept = layers_to_keep(last.layers, sum(table["rows"] for table in last.history.tables.values()))
-        files = ShardFiles(shard, self._lineage.config.tables, kept)
+        files = ShardFiles(shard, self._lineage.config.tables, since=kept[-1].step if kept else UNTRAINED)
         self._saving = in_background(lambda: self._save(history, kept, files, dense, began), "checkpoint")
 
     def go_back(self, step: int, evaluations: list[dict[str, Any]]) -> History:

@@ -1,7 +1,7 @@
 """Writes one shard's part of a save: the rows that have changed, and its admission counters."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 
 import numpy as np
@@ -48,10 +48,10 @@ def describe_whole(name: str, content: bytes) -> WholeFile:
 class ShardFiles:
     """Captures a shard between two steps. Any thread may then `write` it, while training goes on."""
 
-    def __init__(self, shard: Shard, tables: Mapping[str, TableConfig], kept: Sequence[Layer]) -> None:
-        """Take a snapshot of the rows that changed after the `kept` layers, and of the admission counters."""
+    def __init__(self, shard: Shard, tables: Mapping[str, TableConfig], since: int) -> None:
+        """Take a snapshot of the rows that changed after step `since`, and of the admission counters."""
         self._tables = list(tables.items())
-        self._snapshots = shard.snapshot(since=kept[-1].step if kept else UNTRAINED)
+        self._snapshots = shard.snapshot(since)
         self._counts = {table: admission.save() for table, admission in shard.admissions.items()}
         self.rows: list[RowFile] = []
         self.counters: list[CounterFile] = []

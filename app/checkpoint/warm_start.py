@@ -16,7 +16,7 @@ from .folder import Folder
 from .manifest import Ancestry, History, Manifest, way_between
 from .resumable import fixed_settings, normalised_settings, with_implied_settings
 
-_MUST_AGREE = ("dim", "optimizer", "dtype", "frozen", "hash", "buckets")
+MUST_AGREE = ("dim", "optimizer", "dtype", "frozen", "hash", "buckets")
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _goes_on(table: str, now: dict[str, Any], then: dict[str, Any], location: st
     init_from = f"tables.{table}.init_from"
     if now[init_from] not in ([], then[init_from]):
         return False  # Other pretrained rows start the table anew.
-    for key in (f"tables.{table}.{setting}" for setting in _MUST_AGREE):
+    for key in (f"tables.{table}.{setting}" for setting in MUST_AGREE):
         if now[key] != then[key]:
             raise InputError(
                 f"Cannot warm-start from {location}: {key} was {then[key]} and is now {now[key]}. "

@@ -106,8 +106,8 @@ def inspect(
     from ..checkpoint.inspection import inspect_run, print_report
     from ..config.convert import to_location
     from ..serving.exports.inspection import inspect_export, print_export
-    from ..serving.staging import default_scratch
     from ..serving.trained import find_export
+    from ..storage.scratch import default_scratch
 
     location, scratch = to_location(run), (scratch or default_scratch()).absolute()
     if export := find_export(location):

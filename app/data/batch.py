@@ -51,6 +51,12 @@ class Jagged:
             totals = np.bincount(bag_of_id, self.weights, totals.size).reshape(totals.shape)
         return np.divide(1, totals, out=np.zeros(totals.shape), where=totals != 0).astype(np.float32)
 
+    def weighted(self) -> "Jagged":
+        """Return the same bags with weights, which are ones if there were none."""
+        return (
+            Jagged(self.lengths, self.values, np.ones(len(self.values), np.float32)) if self.weights is None else self
+        )
+
     def slice(self, start: int, stop: int) -> "Jagged":
         """Return a range of the samples, without copying."""
         ids = slice(self.starts[start], self.starts[stop])

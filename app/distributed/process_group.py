@@ -23,7 +23,8 @@ class World:
     rank: int = 0
     size: int = 1
     store: dist.Store | None = None
-    address: str = "127.0.0.1"
+    address: str | None = "127.0.0.1"
+    """Where this rank listens. None leaves that to gloo, as `torch.distributed` does."""
     timeout_seconds: float = 1800
     host: str = "local"
     shard_actors: int = 0
@@ -76,8 +77,10 @@ class ProcessGroup:
         # Left alone, gloo listens wherever the host's name resolves, which peers often cannot reach.
         if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
             options._devices = [gloo.create_device(interface=interface.split(",")[0])]
-        else:
+        elif world.address:
             options._devices = [gloo.create_device(hostname=world.address)]
+        else:
+            options._devices = [gloo.create_default_device()]
         self._store, self._timeout = dist.PrefixStore(name, world.store), options._timeout
         with losing_peers(), self._stopwatch.stage(EXCHANGE):
             self._group = gloo(self._store, self.rank, self.size, options)
@@ -149,7 +152,7 @@ class ProcessGroup:
         own = [array.reshape(-1) for array in outgoing[self.rank]]
         if self.size == 1:
             return [own]
-        sizes = [torch.tensor([array.nbytes for array in arrays]) for arrays in outgoing]
+        sizes = [torch.tensor([array.nbytes for array in arrays], device="cpu") for arrays in outgoing]
         incoming = [part.tolist() for part in self.all_to_all(sizes, [len(own)] * self.size)]
         packed = [_pack(() if rank == self.rank else arrays) for rank, arrays in enumerate(outgoing)]
         messages = self.all_to_all(packed, [sum(map(_padded, part)) for part in incoming])

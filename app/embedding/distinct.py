@@ -30,13 +30,20 @@ class Distinct:
         rows = _deduplicate(bags.offsets, bags.values, table_of_feature, order, tables, ids, row_of_id)
         return Distinct(tables[:rows].copy(), ids[:rows].copy(), row_of_id)
 
+    @staticmethod
+    def union(tables: Sequence[np.ndarray], ids: Sequence[np.ndarray]) -> "Distinct":
+        """Merge several lists of rows. `row_of_id` then gives the place of each of their rows, end to end."""
+        every = np.concatenate(tables)
+        starts = np.flatnonzero(np.diff(every, prepend=-1))
+        runs = np.diff(starts, append=len(every)).astype(np.int32)
+        return Distinct.of(Jagged(runs[None], np.concatenate(ids), None), every[starts])
+
     def among(self, tables: Sequence[np.ndarray], ids: Sequence[np.ndarray], own: int) -> "Distinct":
         """Return the union of several ranks' rows, with `row_of_id` mapping this rank's ids into the union.
 
         `tables` and `ids` have an array for each rank, and this rank's are at index `own`.
         """
-        every = np.concatenate(ids)
-        union = Distinct.of(Jagged(np.ones((1, len(every)), np.int32), every, None), np.concatenate(tables))
+        union = Distinct.union(tables, ids)
         return Distinct(union.tables, union.ids, union.row_of_id[sum(map(len, ids[:own])) + self.row_of_id])
 
 

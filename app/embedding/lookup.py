@@ -1,5 +1,6 @@
 """One step's bags for one bank, resolved to rows on the device: pooling forward, gradients back."""
 
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -7,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .distinct import RoutedBags
+from ..data.batch import Jagged
+from .distinct import RoutedBags, Distinct
 from .reference import DeviceBags, TorchBackend
 
 
@@ -36,6 +38,32 @@ class Lookup:
         self._offsets, self._row_of_id = upload(self._host_offsets), upload(bags.rows.row_of_id)
         self._weights = None if bags.ids.weights is None else upload(bags.ids.weights)
 
+    @staticmethod
+    def of_union(backend: TorchBackend, parts: Sequence["Lookup"]) -> "Lookup":
+        """Return a lookup that has all of the parts' rows, and no bags. See `add_gradients`."""
+        rows = Distinct.union([part.rows.tables for part in parts], [part.rows.ids for part in parts])
+        no_bags = Jagged(np.empty((0, len(parts[0].ids_by_feature)), np.int32), rows.ids[:0], None)
+        union = Lookup(backend, RoutedBags(no_bags, rows))
+        if any(part.admitted is not None for part in parts):
+            admitted = [np.ones(len(x.rows), bool) if x.admitted is None else x.admitted for x in parts]
+            union.admitted = np.bincount(rows.row_of_id, np.concatenate(admitted), len(rows)) > 0
+        return union
+
+    def add_gradients(self, parts: Sequence["Lookup"]) -> None:
+        """Add up the gradients of the parts that this is the union of."""
+        for part, places in zip(parts, self._row_of_id.split([len(part.rows) for part in parts]), strict=True):
+            self.gradients.index_add_(0, places, part.gradients)
+
+    def zero_grad(self) -> None:
+        vars(self).pop("gradients", None)
+
+    def rows_used_by(self, ranges: Iterable[tuple[int, int]]) -> np.ndarray:
+        """Return a mask of the distinct rows that these ranges of samples use."""
+        used, features = np.zeros(len(self.rows), bool), len(self.ids_by_feature)
+        for start, stop in ranges:
+            used[self.rows.row_of_id[self._host_offsets[start * features] : self._host_offsets[stop * features]]] = True
+        return used
+
     def resolve(self, source: Tensor, slots: np.ndarray) -> None:
         """Note where the rows are: `source[slots[i]]` is the step's `i`-th distinct row."""
         upload = self._backend.streams.rows.upload
@@ -51,7 +79,7 @@ class Lookup:
     @cached_property
     def gradients(self) -> Tensor:
         """Each distinct row's gradient, summed over the step so far."""
-        return torch.zeros(len(self.slots), self._source.shape[1], device=self._source.device)
+        return self._source.new_zeros(len(self.slots), self._source.shape[1], dtype=torch.float32)
 
     @cached_property
     def trained_rows(self) -> TrainedRows:
@@ -65,7 +93,7 @@ class Lookup:
         """Return the sums of these samples' bags: [samples, features, dim]."""
         shape = (stop - start, len(self.ids_by_feature), self._source.shape[1])
         if not len(self.slots):
-            return torch.zeros(shape, device=self._source.device)
+            return self._source.new_zeros(shape, dtype=torch.float32)
         rows, indices = self._pooled_from
         return self._backend.pool(rows, self._bags(start, stop, indices)).view(shape)
 

@@ -88,6 +88,7 @@ class Shard:
         }
         self._guarded = [self.admissions.keys() & set(tables.tolist()) for tables in self._tables]
         self._counts = {name: np.zeros(len(config.tables), np.int64) for name in _OF_A_STEP}
+        self._divided_for = [0] * len(banks)
         self._in_flight: deque[Prefetched] = deque()
         self._loads: list[Future[Event]] = []
         self._cancelled, self._loaders = False, ThreadPoolExecutor(_LOADERS, "load")
@@ -168,6 +169,9 @@ class Shard:
         if all(rows <= cache.tier.slots.capacity for rows, cache in zip(needed, self.caches, strict=True)):
             return
         self.check_room(step, needed)
+        # A user's loop may look banks up in turn, which must not take each other's share every time.
+        ever = np.maximum(needed, self._divided_for).tolist()
+        needed = self._divided_for = ever if self.bytes_of(ever) <= self.cache_size else needed
         banks = [cache.bank for cache in self.caches]
         while self._in_flight:
             self._release_oldest()

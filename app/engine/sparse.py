@@ -1,6 +1,7 @@
 """The sparse half of a step, over all ranks: ids to shards, vectors back, and gradients to the rows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -102,13 +103,38 @@ class SparseEngine:
         """Add the gradients of `pool`'s sums to those of their rows. None stands for zeros."""
         sizes, device = step.layout.sizes[micro_batch].tolist(), self.shard.backend.device
         whole = [
-            torch.zeros(sizes[self._rank], len(bank.features), bank.layout.dim, device=device) if own is None else own
+            torch.zeros(sizes[self._rank], len(bank.features), bank.layout.dim, dtype=torch.float32, device=device)
+            if own is None
+            else own
             for bank, own in zip(self.plan.banks, gradients, strict=True)
         ]
         arrived = self._output_dist.backward(whole, sizes)
         for bank, lookup, gradient in zip(self.plan.banks, step.lookups, arrived, strict=True):
             if not bank.frozen:
                 lookup.accumulate(*self._samples(bank, step, micro_batch), gradient)
+
+    def merge(self, parts: Sequence[SparseStep]) -> SparseStep:
+        """Return one step with the rows of several that were begun and released, pinned, and their summed gradients."""
+        by_bank = list(zip(*(part.lookups for part in parts), strict=True))
+        whole = replace(parts[-1], lookups=[Lookup.of_union(self.shard.backend, same) for same in by_bank])
+        whole.ready = [self._streams.ids.record_event()]
+        self.prefetch(whole)
+        assert whole.prefetched is not None
+        whole.prefetched.counts["cache_hits"][:] = 0  # The parts have counted these rows.
+        self.wait(whole)
+        self.begin(whole, count=False)
+        for bank, lookup, same in zip(self.plan.banks, whole.lookups, by_bank, strict=True):
+            if not bank.frozen:
+                lookup.add_gradients(same)
+        return whole
+
+    def keep_only(self, step: SparseStep, micro_batches: Sequence[int]) -> None:
+        """Leave the rows that none of these micro-batches uses out of the step's update."""
+        for bank, lookup in self._trained(step):
+            used = lookup.rows_used_by(self._samples(bank, step, micro_batch) for micro_batch in micro_batches)
+            if bank.replicated and self._replicas:
+                used = self._replicas.all_reduce(torch.from_numpy(used.astype(np.int32))).numpy() > 0
+            lookup.admitted = used if lookup.admitted is None else used & lookup.admitted
 
     def reduce(self, step: SparseStep) -> None:
         """Sum the gradients of replicated rows over the ranks that have copies."""

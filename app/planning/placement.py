@@ -11,7 +11,7 @@ from .profile import Profile
 _ROW_COST = 6  # find in the cache and update, once a step;
 _BAG_COST = 4  # pool, send, and take back as a gradient, on each shard that a bag spans.
 _BYTES_WEIGHT = 0.25
-_MOST_COPIED_BYTES = 2**20
+MOST_COPIED_BYTES = 2**20
 _SPLIT_ABOVE = (np.inf, 1, 0.5, 0.25, 0.1)  # Shares of one shard's fair load.
 
 
@@ -31,7 +31,7 @@ class Costs:
         lookups = self._lookups.sum()
         self._totals = np.array([lookups, lookups + self._rows.sum() + self._bags.sum(), self.bytes.sum()]) + 1e-9
         # Every copy updates every row, so copies pay where a step has few rows for its bags.
-        self.worth_copying = (self._rows * len(topology.trainers) < self._bags) & (self.bytes <= _MOST_COPIED_BYTES)
+        self.worth_copying = (self._rows * len(topology.trainers) < self._bags) & (self.bytes <= MOST_COPIED_BYTES)
         self.worth_copying &= [table.admit_after == 1 for table in tables]
 
     def load(self, table: int, place: TablePlacement) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,11 +18,6 @@ from .exports.description import DESCRIPTION
 
 _COPY_BYTES = 2**23
 _BYTES_IN_FLIGHT = 2**27
-
-
-def default_scratch() -> Path:
-    """The folder for temporary files. Unless TMPDIR says otherwise, it is not /tmp, which is often memory."""
-    return Path(tempfile.gettempdir() if "TMPDIR" in os.environ or not os.access("/var/tmp", os.W_OK) else "/var/tmp")
 
 
 @contextmanager

@@ -24,6 +24,11 @@ _TOUCH_SECONDS = 5
 _SILENCE_AFTER_REBOOT_SECONDS, _SILENCE_OF_OTHER_NODES_SECONDS = 60, 3600
 
 
+def default_scratch() -> Path:
+    """Return the folder for temporary files: TMPDIR, or else /var/tmp, since /tmp is often memory."""
+    return Path(tempfile.gettempdir() if "TMPDIR" in os.environ or not os.access("/var/tmp", os.W_OK) else "/var/tmp")
+
+
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
     """Make a folder that is deleted afterwards. It first deletes those that killed processes left beside it."""

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from ...config.data import MAX_BAG
-from ..batch import offsets_of
+from ...kernels.copying import copy_runs
+from ..batch import Jagged, offsets_of
 from .arrays import BadValueError, by_row, flatten, map_elements, nulls_of, plain
 from .ids import hash_into, to_ids
 from .numbers import to_floats
@@ -61,6 +62,19 @@ def bucketise(array: pa.Array, boundaries: Sequence[float], precise: bool = Fals
         return pa.array(np.searchsorted(np.array(boundaries, numbers.dtype), numbers, "right"), mask=np.isnan(numbers))
 
     return map_elements(array, buckets)
+
+
+def interleave(features: list[Bags], weighted: bool) -> Jagged:
+    lengths = np.stack([bags.lengths for bags in features], axis=1, dtype=np.int32)
+    offsets = offsets_of(lengths)
+    values = np.empty(offsets[-1], np.int64)
+    weights = np.ones(offsets[-1], np.float32) if weighted else None
+    for i, bags in enumerate(features):
+        starts, places = offsets_of(bags.lengths), offsets[i : -1 : len(features)].copy()
+        copy_runs(bags.values, starts, bags.lengths, values, places)
+        if bags.weights is not None:
+            copy_runs(bags.weights, starts, bags.lengths, weights, places)
+    return Jagged(lengths, values, weights)
 
 
 def _check_range(ids: np.ndarray, elements: pa.Array, rows: int) -> None:

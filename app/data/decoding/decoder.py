@@ -8,12 +8,11 @@ import pyarrow as pa
 
 from ...config import Config, Feature
 from ...errors import InputError
-from ...kernels.copying import copy_runs
-from ..batch import NO_GROUP, Batch, Jagged, offsets_of
+from ..batch import NO_GROUP, Batch, Jagged
 from ..columns import Column
 from ..records import Records
 from .arrays import BadValueError
-from .bags import Bags, bucketise, to_bags
+from .bags import Bags, bucketise, interleave, to_bags
 from .numbers import log1p, to_labels, to_sample_weights, to_vectors, to_word_labels
 from .objects import expand_vectors, split_maps
 from .spelling import respell_ids
@@ -65,7 +64,7 @@ class Decoder:
     def decode(self, records: Records) -> Batch:
         """Return the records as a batch. Raises BadRowError for a value that cannot be decoded."""
         features = zip(self._config.features, self.ids, self.weights, strict=True)
-        batch = self._batch(_interleave([self._bags(records, *feature) for feature in features], self._is_weighted))
+        batch = self._batch(interleave([self._bags(records, *feature) for feature in features], self._is_weighted))
         for i, column in enumerate(self.labels):
             batch.labels[:, i] = self._label(records, column)
         self._fill_dense(records, batch.dense)
@@ -138,16 +137,3 @@ class Decoder:
                 boundaries = self._fitted.boundaries.get(feature.table_name, given)
                 ids = bucketise(ids, boundaries, self._fitted.precise.get(column.name, False))
             return to_bags(ids, weights, rows=rows, hashed=table.hash, last=table.last)
-
-
-def _interleave(features: list[Bags], weighted: bool) -> Jagged:
-    lengths = np.stack([bags.lengths for bags in features], axis=1, dtype=np.int32)
-    offsets = offsets_of(lengths)
-    values = np.empty(offsets[-1], np.int64)
-    weights = np.ones(offsets[-1], np.float32) if weighted else None
-    for i, bags in enumerate(features):
-        starts, places = offsets_of(bags.lengths), offsets[i : -1 : len(features)].copy()
-        copy_runs(bags.values, starts, bags.lengths, values, places)
-        if bags.weights is not None:
-            copy_runs(bags.weights, starts, bags.lengths, weights, places)
-    return Jagged(lengths, values, weights)

@@ -38,9 +38,7 @@ def fit_transforms(config: Config, groups: Sequence[RowGroup]) -> Fitted:
             moments.add(decoder.numbers(records, column))
         for name, column in bucketed:
             values[name].append(numbers_in(decoder, records, column, fitted.precise.get(column.name, False)))
-    boundaries = {
-        name: _quantiles(np.concatenate(parts), config.tables[name].buckets) for name, parts in values.items()
-    }
+    boundaries = {name: quantiles(np.concatenate(parts), config.tables[name].buckets) for name, parts in values.items()}
     return replace(
         fitted,
         moments=fitted.moments
@@ -49,7 +47,7 @@ def fit_transforms(config: Config, groups: Sequence[RowGroup]) -> Fitted:
     )
 
 
-def _quantiles(numbers: np.ndarray, buckets: Any) -> list[float]:
+def quantiles(numbers: np.ndarray, buckets: Any) -> list[float]:
     """Return the boundaries of equally full buckets. Each is a value of the data, so ties leave fewer buckets."""
     ordered = np.sort(numbers)
     if not len(ordered) or ordered[0] == ordered[-1]:

@@ -1,0 +1,271 @@
+"""The public class, `embank.EmbeddingTables`."""
+
+import math
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NoReturn, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..checkpoint.folder import Folder
+from ..config.convert import to_location
+from ..config.fitted import Fitted
+from ..data.pretrained import list_pretrained
+from ..errors import InputError
+from .features import read_features
+from .ids import IdDecoder
+from .loop import Loop
+from .opening import load_tables, start_tables
+from .saving import Save
+from .settings import sparse_config
+from .sharded import ShardedTables
+from .states import Stateful
+
+T = TypeVar("T")
+_PATIENCE_SECONDS = 60  # With an object store that does not answer.
+
+
+class EmbeddingTables(torch.nn.Module):
+    """Embedding tables of any size, cached in memory and kept on SSD, with their own optimizer.
+
+    Under `torch.distributed` they are sharded over the ranks, and their gradients are averaged, as DDP's are. Every
+    rank must then make the same calls in the same order. The tables have no parameters, so the dense model's optimizer
+    and DDP leave them alone. Wrong input and calls out of order raise `embank.InputError`. Use them from one thread.
+
+    Args:
+        tables: For each table's name, the keys of a config's `tables.NAME`, such as `dim`, `features` and `pooling`.
+        embedding: The keys of a config's `embedding`: the rows' optimizer, learning rate and type.
+        storage: The keys of a config's `storage`: `dir` is a folder on SSD, and `cache_size` is for each rank.
+        seed: Decides each row's first value. It is the same on all ranks.
+        device: Where the cache and the vectors are. `.to(device)` works too, before the tables are first used.
+        process_group: The ranks to shard over. Default: all, if `torch.distributed` is initialised by the first use.
+        wire_dtype: The type in which vectors travel between ranks.
+
+    Example:
+        >>> tables = embank.EmbeddingTables({"item": {"dim": 64, "features": ["item_id", "history"]}})
+        >>> vectors = tables({"item_id": torch.tensor([7, 9]), "history": (torch.tensor([3, 4, 7]), [1, 2])})
+        >>> (vectors["item_id"] * vectors["history"]).sum().backward()
+        >>> tables.step()
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, Mapping[str, Any]],
+        embedding: Mapping[str, Any] | None = None,
+        storage: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        *,
+        device: torch.device | str | int = "cpu",
+        process_group: dist.ProcessGroup | None = None,
+        wire_dtype: torch.dtype | str = "float32",
+    ) -> None:
+        super().__init__()
+        config = sparse_config(tables, embedding, storage, seed, wire_dtype)
+        for name in config.tables:
+            list_pretrained(name, config)  # Refuses a wrong path now. The rows are read at the first use.
+        self._decoder, self._process_group = IdDecoder(config, Fitted()), process_group
+        self._like = torch.empty(0, device=device)
+        """Has the vectors' device and dtype."""
+        self._loop: Loop | None = None
+        self._close_loop: Callable[[], object] = lambda: None
+        self._is_closed = self._has_saved = False
+
+    @property
+    def feature_dims(self) -> dict[str, int]:
+        """The width of each vector that `forward` returns. A feature that feeds two tables is `FEATURE@TABLE`."""
+        return {feature.key: feature.table.dim for feature in self._decoder.config.features}
+
+    @property
+    def steps(self) -> int:
+        """How many steps have moved rows, including those before a `load`."""
+        return self._loop.tables.steps if self._loop else 0
+
+    @torch.compiler.disable
+    def forward(self, features: Any) -> dict[str, Tensor]:
+        """Return each given feature's pooled vectors, [B, dim].
+
+        In training mode, an id without a row gives its first value, and gets its row in `step`. After `eval()` it
+        gives zeros, and nothing is recorded.
+
+        Args:
+            features: A dict from some or all features' names to `ids[B]`, `ids[B, L]`, `(values, lengths)` or
+                `(values, lengths, weights)`. Ids are integers or strings, in tensors, arrays or lists. A
+                KeyedJaggedTensor or an Arrow table serves for the whole dict.
+        """
+        loop = self._opened()
+
+        def read() -> Any:
+            return read_features(features, self._decoder.names)
+
+        with torch.autocast(self._like.device.type, enabled=False):
+            if self.training and torch.is_grad_enabled():
+                vectors = loop.current_step().forward(read)
+            else:
+                vectors = loop.tables.look_up(read, first_values=self.training)
+        return {key: vector.to(self._like.dtype) for key, vector in vectors.items()}
+
+    def step(self, lr_factor: float = 1.0) -> None:
+        """Move each row that was used since the last step, once, by the sum of its gradients. Then clear them.
+
+        Without a gradient on any rank, it does nothing.
+
+        Args:
+            lr_factor: Multiplies the learning rates in this step, on top of `embedding.schedule`.
+        """
+        loop = self._opened()
+        if not 0 <= (lr_factor := float(lr_factor)) < math.inf:
+            raise InputError(f"lr_factor is {lr_factor}. It must be a finite number, 0 or more.")
+        if not self.training and loop.has_gradient:
+            raise InputError("After eval() no row may change, but the tables have gradients. Call step() before it.")
+        loop.check_nothing_was_lost()
+        with torch.no_grad(), torch.autocast(self._like.device.type, enabled=False):
+            loop.current_step().update(lr_factor)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients since the last step. `step` does that too, so this is only needed to skip a step."""
+        if self._loop:
+            self._loop.zero_grad()
+
+    @torch.no_grad()
+    def clip_grad_norm_(self, max_norm: float, parameters: Iterable[Tensor] = ()) -> Tensor:
+        """Limit one norm over the rows' gradients and those of the dense `parameters`, and return it as it was.
+
+        Call it after the step's last backward pass, in place of `torch.nn.utils.clip_grad_norm_`.
+        """
+        if not max_norm > 0:
+            raise InputError(f"max_norm is {max_norm}. It must be above 0.")
+        step = self._opened().current_step()
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        dense = torch.nn.utils.get_total_norm([x.grad for x in parameters if x.grad is not None])
+        with torch.autocast(self._like.device.type, enabled=False):
+            square = step.squared_norm()
+        norm = (square + dense.to(square).square()).sqrt()
+        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        step.rescale((max_norm / (norm + 1e-6)).clamp(max=1))
+        return norm
+
+    def prefetch(self, steps: Iterable[T], features: Callable[[T], Any] | None = None) -> Iterator[T]:
+        """Yield the items of `steps`, while other threads route the ids and fetch the rows of those that follow.
+
+        Each item is one whole step, so the loop's body ends with `step()`. The model is the same as without it.
+
+        Args:
+            steps: Any iterable, such as a DataLoader. It is read `storage.lookahead + 3` items ahead of the loop.
+            features: Returns what an item's forward passes give the tables: one dict, or a list with one for each
+                micro-batch, in order. Default: the item itself.
+
+        Example:
+            >>> for micro_batches in tables.prefetch(steps, features=lambda step: [x for x, _ in step]):
+            ...     for x, labels in micro_batches:
+            ...         loss(model(tables(x)), labels).backward()
+            ...     tables.step()
+        """
+        if self.training:
+            yield from self._opened().prefetch(steps, features or (lambda step: step))
+        else:
+            yield from steps
+
+    def fit_buckets(self, features: Any) -> None:
+        """Find the boundaries of the tables whose `buckets` is a number, before the tables are first used.
+
+        Args:
+            features: A sample of those tables' features, as for `forward`. It is the same on all ranks.
+        """
+        if self._loop:
+            raise InputError("fit_buckets() would change what the rows mean. Call it before the tables are first used.")
+        self._decoder = self._decoder.with_quantiles(read_features(features, self._decoder.names))
+
+    def save(self, path: str | os.PathLike[str], **stateful: Stateful) -> None:
+        """Store the rows and their optimizer state, as of the last `step`, in a folder that all ranks share.
+
+        An earlier save there is replaced atomically. If it is of these same tables, only the changed rows are written.
+
+        Args:
+            path: A folder, or a URI such as `s3://bucket/saved`.
+            stateful: Objects whose `state_dict()` on the first rank is stored in the same atomic save.
+
+        Example:
+            >>> tables.save("saved", model=model, optimizer=optimizer)
+        """
+        self._has_saved = True
+        Save(self._opened().tables, _folder(path), stateful).write()
+
+    def load(self, path: str | os.PathLike[str], strict: bool = True, **stateful: Stateful) -> None:
+        """Replace the rows, their optimizer state, `steps` and the seed with saved ones, on any number of ranks.
+
+        If it fails, the tables stay as they were.
+
+        Args:
+            path: A folder that `save` wrote, or the `run.dir` of `embank train`.
+            strict: Whether the same tables must have been saved. If not, those that are new start afresh.
+            stateful: Objects that were passed to `save`, under the same names.
+        """
+        self._check_not_closed()
+        where, earlier = (self._process_group, self._like.device), self._loop.tables if self._loop else None
+        self._use(load_tables(self._decoder, *where, _folder(path), strict, stateful, earlier))
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """Return each table's `rows`, and its cache and SSD traffic in training so far, summed over the ranks."""
+        return self._opened().tables.counters()
+
+    def close(self) -> None:
+        """Free the cache and the scratch files, and so lose what is not saved. The end of a `with` block calls it."""
+        self._is_closed = True
+        self._close_loop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def extra_repr(self) -> str:
+        tables = self._decoder.config.tables.items()
+        return "\n".join(f"{name}: dim={x.dim}, features={x.features}, pooling={x.pooling!r}" for name, x in tables)
+
+    def __getstate__(self) -> NoReturn:
+        raise InputError(
+            "EmbeddingTables cannot be pickled or copied, since their rows are on SSD. Use save() and load(), and "
+            "make the tables inside the function that each worker runs."
+        )
+
+    def _save_to_state_dict(self, *_: Any) -> None:
+        if self.steps and not self._has_saved:
+            warnings.warn("state_dict() holds no rows of EmbeddingTables. tables.save(path) stores them.", stacklevel=1)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow `.to()`, `.cuda()`, `.double()` and their like. A dtype is that of the vectors, not of the rows."""
+        like = fn(self._like.clone())
+        if self._loop and like.device != self._like.device:
+            raise InputError(
+                f"The tables are in use on {self._like.device}. Move them before their first use, or save() them and "
+                f"load() that into new tables on {like.device}."
+            )
+        self._like = like
+        return self
+
+    def _opened(self) -> Loop:
+        """Return the loop. The first call makes the shards, which is a collective."""
+        self._check_not_closed()
+        if self._loop is None:
+            self._use(start_tables(self._decoder, self._process_group, self._like.device))
+        assert self._loop is not None
+        self._loop.tables.check_intact()
+        return self._loop
+
+    def _use(self, tables: ShardedTables) -> None:
+        close_earlier, self._loop, self._decoder = self._close_loop, Loop(tables), tables.decoder
+        self._close_loop = weakref.finalize(self, self._loop.close)
+        close_earlier()
+
+    def _check_not_closed(self) -> None:
+        if self._is_closed:
+            raise InputError("These tables have been closed. Make new ones, and load() what was saved.")
+
+
+def _folder(path: str | os.PathLike[str]) -> Folder:
+    return Folder(to_location(os.fspath(path)), _PATIENCE_SECONDS)
