@@ -13,7 +13,17 @@ if TYPE_CHECKING:
     from .errors import EmbankError, InputError
     from .library.tables import EmbeddingTables
 
-__all__ = ["EmbankError", "EmbeddingTables", "InputError", "LoadedModel", "evaluate", "export", "load", "predict", "train"]
+__all__ = [
+    "EmbankError",
+    "EmbeddingTables",
+    "InputError",
+    "LoadedModel",
+    "evaluate",
+    "export",
+    "load",
+    "predict",
+    "train",
+]
 
 _MODULE_OF = {
     "EmbankError": ".errors",

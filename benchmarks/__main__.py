@@ -9,7 +9,7 @@ from benchmarks import scale, throughput, watching
 GROUPS = {
     group.__name__: group
     for group in (
-        *(throughput.headline, throughput.flat, throughput.narrow),
+        *(throughput.headline, throughput.flat, throughput.narrow, throughput.library),
         *(scale.large, scale.samples, scale.tables, scale.start),
         *(watching.logging, watching.outage, watching.starved),
     )

@@ -42,6 +42,10 @@ def torchrec(workload, data, workers, threads):
     return float(python("benchmarks.torchrec_peer", data, shape, workers, threads, "cpu").split()[-1])
 
 
+def own_loop(data, cached, prefetch):
+    return float(python("benchmarks.own_loop", data, cached, prefetch).split()[-1])
+
+
 def watch(command, run_dir, cwd=None):
     """The peak memory of a worker, and the seconds until `status.json` shows a step trained."""
     began, peak, first_step, start = time.monotonic(), 0, None, None

@@ -5,7 +5,7 @@ import statistics
 import sys
 from functools import partial
 
-from benchmarks.runs import Run, disk_reads, embank, torchrec
+from benchmarks.runs import Run, disk_reads, embank, own_loop, torchrec
 from benchmarks.workload import Workload
 
 MAIN, FLAT, NARROW = Workload(), Workload(skew=1.05), Workload(hot=(1,) * 26, dim=16, batch_size=512)
@@ -82,6 +82,18 @@ def draw(rates, peer, picture="throughput.svg"):
     axes.legend(frameon=False, loc="lower right")
     axes.figure.savefig(picture, metadata={"Date": None, "Creator": None})
     print(f"Drew {picture}.", file=sys.stderr)
+
+
+def library(folder, steps, repeats):
+    data = MAIN.write(folder / "clicks.parquet", steps)
+    loops = {"with prefetch": partial(own_loop, data, 0.1, True), "without": partial(own_loop, data, 0.1, False)}
+    trainer = partial(embank, MAIN, data, "cluster.launcher=local", cached=0.1)
+    results = in_turns(loops | {"embank train": trainer}, repeats)
+    rate = median(results["embank train"])
+    yield ratio(
+        "your own loop with `prefetch`, a tenth cached", "0.9 of `embank train`", results["with prefetch"], rate
+    )
+    yield ratio("the same without `prefetch`", "", results["without"], rate)
 
 
 def flat(folder, steps, repeats):

@@ -52,7 +52,7 @@ def find_model(value: object) -> "Trained":
 
 def scratch_path(value: object) -> Path:
     """Return the local folder for temporary files, by default TMPDIR or /var/tmp."""
-    from ..serving.staging import default_scratch
+    from ..storage.scratch import default_scratch
 
     if value is None:
         return default_scratch().absolute()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..data.batch import Jagged
-from .distinct import RoutedBags, Distinct
+from .distinct import Distinct, RoutedBags
 from .reference import DeviceBags, TorchBackend
 
 

@@ -44,7 +44,12 @@ def find_saved(folder: Folder, decoder: IdDecoder, strict: bool, objects: Mappin
             content = Archive(folder).read_whole(own.states) if own.states and objects else None
         except DamageError as damage:
             raise StorageError(explain(damage)) from None
-        name, settings, fitted, saved = own.name, with_implied_settings(own.settings), own.fitted, own.settings["tables"]
+        name, settings, fitted, saved = (
+            own.name,
+            with_implied_settings(own.settings),
+            own.fitted,
+            own.settings["tables"],
+        )
         taken = {table: own.rows[table] for table in tables if table in saved}
         rows = SavedRows(folder, own.step, saved, taken, own.layers, own.counters, own.expired, explain)
     elif run := (archive := Archive(folder)).latest():

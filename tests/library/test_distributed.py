@@ -1,19 +1,9 @@
 """The tables under torchrun, beside DDP."""
 
-import subprocess
-
 from tests.support.clicks import click_config
 from tests.support.own_loop import OwnLoop, demanding
 from tests.support.plain import PlainModel
-from tests.support.servers import BIN, ROOT, check_output, environment, free_port
-
-
-def torchrun(ranks, *arguments, cwd):
-    command = [BIN / "torchrun", f"--nproc-per-node={ranks}", f"--master-port={free_port()}", *arguments]
-    done = subprocess.run(command, cwd=cwd, env=environment(GLOO_SOCKET_IFNAME="lo"), capture_output=True, text=True)
-    check_output(done.stdout + done.stderr, expect_traceback=False)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from tests.support.servers import ROOT, torchrun
 
 
 def test_three_ranks_agree_with_plain_pytorch_and_trade_saves_with_one(clicks, tmp_path):

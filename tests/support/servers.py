@@ -35,6 +35,19 @@ def embank(*arguments, cwd, expect_traceback=False, **extra):
     return done
 
 
+def run_to_success(command, cwd, **extra):
+    """Returns what a command prints. A failure, or a traceback in any thread, fails the test."""
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment(**extra), capture_output=True, text=True)
+    check_output(done.stdout + done.stderr, expect_traceback=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def torchrun(ranks, *arguments, cwd):
+    command = [BIN / "torchrun", f"--nproc-per-node={ranks}", f"--master-port={free_port()}", *arguments]
+    return run_to_success(command, cwd, GLOO_SOCKET_IFNAME="lo")
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
