@@ -84,7 +84,7 @@ def _train(config: Config, launcher: Launcher, interrupts: Interrupts) -> None:
 
 def _launch_and_record(job: Job, launcher: Launcher, interrupts: Interrupts, uri: str) -> MlflowSink:
     """Train, with every sink open, and write `summary.json`. Return MLflow's sink, which knows where its run is."""
-    config, page = job.config, report.Report(job.config)
+    config, page = job.config, report.Report(job.config.run_dir, job.config.cluster)
     patient = Folder(config.run_dir, config.cluster.timeout_seconds)
     files, mlflow = RunFiles(Folder(config.run_dir).write, page), MlflowSink(config, uri, job.run, page)
     sinks = Sinks()

@@ -29,14 +29,14 @@ _INSIDE_A_FOLDER = "tables/name/part-00000.parquet"
 
 
 def check_folder_output(out: str, model: Trained, data: Data | None = None) -> None:
-    """Checks an output that is made from a model, and may be a folder with Parquet files."""
+    """Refuse a folder output that lies among the model's own files, or where the data would take it in."""
     _refuse_inside_model(out, model)
     if reader := reader_of(join(out, _INSIDE_A_FOLDER), {**StoredData(model).everywhere(), **(data or {})}):
         raise InputError(f"{out} would become a part of the data: {reader} would read it. Give a path outside it.")
 
 
 def check_scores_output(out: str, model: Trained, data: str) -> None:
-    """Checks the file that `predict` is to write, which may replace earlier scores."""
+    """Refuse a file for scores that would replace or join any data. It may replace earlier scores."""
     _refuse_inside_model(out, model)
     reader = reader_of(out, {"DATA": [data], **StoredData(model).everywhere()})
     filesystem, path = locate(out)
@@ -76,6 +76,7 @@ def _spellings(location: str) -> list[list[str]]:
 
 
 def _would_list(location: str, file: str) -> bool:
+    """Return whether a file, folder or glob would take in the file, which need not exist yet."""
     for patterns, names in itertools.product(_spellings(location), _spellings(file)):
         named = shared_parts(patterns, names)
         if Glob.of(patterns[named:], hidden=False).matches(names[named:]):
@@ -84,7 +85,7 @@ def _would_list(location: str, file: str) -> bool:
 
 
 def _links_to(location: str, file: str) -> bool:
-    """Whether a local location has a link to the file, or to a folder that the file would be in."""
+    """Return whether a local location has a link to the file, or to a folder that the file would be in."""
     if is_uri(location) or is_uri(file):
         return False
     with suppress(EmbankError, OSError):  # A run's data may be gone.
@@ -97,7 +98,7 @@ def _links_to(location: str, file: str) -> bool:
 
 
 def _holds_data(path: str, config: Config) -> bool:
-    """Whether a file has columns that the model trains on, or pretrained rows, and does not end in scores."""
+    """Return whether a file has columns that the model trains on, or pretrained rows, and does not end in scores."""
     wanted = [column.name for column in Decoder(config, "train").columns] + ["embedding"]
     last = _column_names(path, DataConfig(config.data.train, "score"), ["score"])[-1:]
     if any(name.partition("_")[0] == "score" and name not in wanted for name in last):

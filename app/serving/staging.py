@@ -31,6 +31,7 @@ def storage_errors(action: str, location: str) -> Iterator[None]:
 
 
 def refuse_if_taken(location: str) -> None:
+    """Raise InputError if a file, or a folder that is not empty, is at the location."""
     filesystem, path = locate(location)
     with storage_errors("write", location):
         if filesystem.get_file_info(path).is_file or _has_contents(location):
@@ -38,7 +39,10 @@ def refuse_if_taken(location: str) -> None:
 
 
 def _has_contents(folder: str) -> bool:
-    """Whether anything lies in a folder. In a store only files count, since deleting one leaves its folder's marker."""
+    """Return whether anything lies in a folder.
+
+    In an object store only files count, since deleting a file leaves its folder's marker.
+    """
     filesystem, path = locate(folder)
     found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=is_uri(folder)))
     return any(info.is_file or not is_uri(folder) for info in found)
@@ -46,7 +50,10 @@ def _has_contents(folder: str) -> bool:
 
 @contextmanager
 def staged(location: str, scratch: Path) -> Iterator[Path]:
-    """A local path, whose file or folder then moves to the location. In an object store, `export.json` goes last."""
+    """Yield a local path to write a file or folder to, and move that to `location` if the block succeeds.
+
+    In an object store, which cannot rename a folder, `export.json` is uploaded last.
+    """
     parent = scratch if is_uri(location) else Path(location).parent
     with storage_errors("write", location), scratch_folder(parent) as folder:
         path = folder / "output"
@@ -76,7 +83,7 @@ def _publish(path: Path, location: str) -> None:
 
 
 def _upload_folder(folder: Path, contents: list[Path], location: str) -> None:
-    """Uploads the files in order. If it fails or is interrupted, it deletes them, so that a second try may start."""
+    """Upload the files in order. After a failure or an interrupt, delete them, so that a second try may start."""
     begun = list[str]()
     try:
         for file in filter(Path.is_file, contents):
@@ -100,6 +107,7 @@ def _upload_file(file: Path, location: str) -> None:
 
 @contextmanager
 def fetched(location: str, scratch: Path) -> Iterator[Path]:
+    """Yield a local folder with an export's files: the folder itself, or a temporary copy of a remote one."""
     if not is_uri(location):
         yield Path(location)
         return

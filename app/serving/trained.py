@@ -28,16 +28,19 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Trained:
+    """A trained model at a location: a run's newest checkpoint, or an export."""
+
     location: str
     description: Description
     manifest: Manifest | None
-    """If it is a run."""
+    """The checkpoint's manifest for a run, and None for an export."""
     working_directory: str = field(default_factory=os.getcwd)
     pins: Path | None = None
     """A folder with links to the checkpoint's files, or copies of them."""
 
     @staticmethod
     def find(location: str) -> "Trained":
+        """Return the export or the run at a location. Raises InputError if there is neither."""
         if description := find_export(location):
             return Trained(location, description, None)
         if not os.path.isfile(location) and (manifest := Archive(Folder(location)).latest()):
@@ -46,10 +49,11 @@ class Trained:
 
     @property
     def archive(self) -> Archive:
+        """The run's checkpoint files, read through `pins` if there are any."""
         return Archive(PinnedFolder(self.location, self.pins))
 
     def while_pinned(self, work: Callable[["Trained"], T], scratch: Path, since: int | None = None) -> T:
-        """Calls `work` with the model, so that a run which is training cannot take its checkpoint away meanwhile.
+        """Call `work` with the model, and keep a run that is training from deleting its checkpoint meanwhile.
 
         Hard links keep the files. Where there are none, `work` may be called again, with the newest checkpoint. Its
         files are then first copied to `scratch`, and each further try copies only those that are new.
@@ -77,7 +81,7 @@ class Trained:
         raise outrun_error(self.location)
 
     def find_user_model(self) -> None:
-        """A run's is imported from the working directory, as in training. An export brings its own."""
+        """Let a run's model class be imported from the working directory, as in training. An export has its own."""
         if self.manifest:
             import_model_from(self.working_directory, self.manifest.settings["model.name"])
 
@@ -89,7 +93,10 @@ class Trained:
 
     @contextmanager
     def as_export(self, scratch: Path) -> Iterator[tuple[Path, Description]]:
-        """A local folder. A run is exported first, since its files cannot be read by id."""
+        """Yield a local folder that holds the model as an export, and its description.
+
+        A remote export is downloaded, and a run is exported, since a checkpoint's rows cannot be read by id.
+        """
         if self.manifest is None:
             with fetched(self.location, scratch) as folder:
                 try:
@@ -106,6 +113,7 @@ class Trained:
 
 
 def find_export(location: str) -> Description | None:
+    """Return the description of the export at a location, or None if none is there."""
     if not os.path.isfile(location):
         folder = Folder(location)
         with suppress(FileNotFoundError):
@@ -114,6 +122,6 @@ def find_export(location: str) -> Description | None:
 
 
 def _files_to_score(manifest: Manifest, since: int | None) -> list[str]:
-    """Return their names, the newest first, since those are the first to be retired."""
+    """Return the names of the checkpoint files that scoring reads, newest first, since those are retired first."""
     layers = [layer for layer in reversed(manifest.layers) if since is None or layer.step > since]
     return [manifest.dense.name, *(file.name for layer in layers for file in layer.files)]

@@ -12,6 +12,8 @@ Point = tuple[float, float]
 
 
 class Dot(NamedTuple):
+    """A point of a chart, with the text of its tooltip."""
+
     x: float
     y: float
     text: str
@@ -19,15 +21,18 @@ class Dot(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
+    """A line chart, as the report's template draws it."""
+
     dots: list[Dot]
-    """Joined by the line."""
+    """The points that the line joins."""
     x_labels: tuple[str, str]
     y_labels: tuple[str, str]
-    """At the low and the high end."""
+    """Each axis has a label at its low end and one at its high end."""
     measured: Dot | None = None
 
 
 def over_steps(points: Sequence[Point], first_step: int, last_step: int) -> Chart | None:
+    """Return a chart of (step, value) points, or None if there are none."""
     if not points:
         return None
     values = [value for _, value in points]
@@ -39,7 +44,7 @@ def over_steps(points: Sequence[Point], first_step: int, last_step: int) -> Char
 
 
 def over_cache_sizes(curve: Curve, cache_size: int, measured: float | None) -> Chart | None:
-    """Predicted hit rates, on a logarithmic axis, beside the one that was measured."""
+    """Return a chart of the predicted hit rates, on a logarithmic axis, beside the rate that was measured."""
     if not (points := list(curve.items())):
         return None
     low, high = min(points[0][0], cache_size), max(points[-1][0], cache_size)

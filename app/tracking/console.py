@@ -17,6 +17,8 @@ _DRAW_SECONDS = 0.2
 
 
 class ConsoleSink:
+    """Shows a run's events on standard error."""
+
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(stderr=True, highlight=False, markup=False, emoji=False)
         self._bars = progress.Progress(
@@ -72,7 +74,10 @@ class ConsoleSink:
             self._tasks.clear()
 
     def _show_training(self, now: events.Progress) -> None:
-        """Figures cover the time since the last. The first have no rate, which the warm-up would make look poor."""
+        """Show the loss and the rate since they were last shown.
+
+        The first figures have no rate, which the warm-up would make look poor.
+        """
         step, samples, seconds = self._last
         self._losses += now.losses
         self._steps = now.steps
@@ -86,7 +91,7 @@ class ConsoleSink:
             self._last, self._losses = (now.step, now.samples, now.seconds), []
 
     def _show(self, phase: str, done: int, total: int, detail: str = "") -> bool:
-        """Returns whether it did."""
+        """Update a phase's bar, or print its line if one is due. Return whether anything was shown."""
         if self._console.is_interactive:
             if phase not in self._tasks:
                 self._tasks[phase] = self._bars.add_task(phase, total=total, detail=detail)
@@ -101,7 +106,7 @@ class ConsoleSink:
         return shown
 
     def _is_due(self, phase: str) -> bool:
-        """Lines come more rarely as a phase goes on, so that a long run has a short log."""
+        """Return whether a phase should print a line now. Lines get rarer, so that a long run has a short log."""
         now = time.monotonic()
         if phase in self._began and now < self._due[phase]:
             return False

@@ -9,7 +9,7 @@ Curve = dict[int, float]
 
 
 def corrected_curve(planned: dict[str, Any], cache_size: int, counts: Counts) -> Curve:
-    """A curve through the measured rate.
+    """Return the planner's curve, bent so that it passes through the measured rate.
 
     Without a replay, the planner counts far too few misses where shuffling spreads out a burst of one id. Misses that
     it did not expect are taken to be of equally popular rows, so they fall in a line to the size that holds every row.

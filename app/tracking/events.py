@@ -11,7 +11,7 @@ Counts = dict[str, int]
 
 @dataclass(frozen=True)
 class Planned:
-    """Before an attempt begins."""
+    """The tables have been placed, and an attempt is about to begin."""
 
     outlook: dict[str, Any]
     """The planner's report, for the machines that it has."""
@@ -24,14 +24,14 @@ class Started:
     step: int
     samples: int
     losses: list[float]
-    """Of the steps up to `step`."""
+    """The loss of each step up to `step`."""
     tables: dict[str, Counts]
     workers: list[dict[str, Any]]
     shards: list[dict[str, Any]]
     placement: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each table's `sharding` and `ranks`."""
     first_step: int = 0
-    """Of the checkpoint that the run was warm-started from."""
+    """The step of the checkpoint that the run was warm-started from."""
 
     @property
     def checkpoint_step(self) -> int | None:
@@ -40,6 +40,8 @@ class Started:
 
 @dataclass(frozen=True)
 class Saved:
+    """A checkpoint has been committed."""
+
     step: int
     manifest: str
     new_bytes: int
@@ -48,13 +50,15 @@ class Saved:
 
 @dataclass(frozen=True)
 class Preloading:
+    """Some more of the tables' first rows have been written, before the first step."""
+
     rows: int
     total: int
 
 
 @dataclass(frozen=True)
 class Progress:
-    """Counts are totals of the run. Seconds are this attempt's."""
+    """Some more steps have been trained. Counts are totals of the run, and seconds are this attempt's."""
 
     step: int
     steps: int
@@ -68,6 +72,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class Evaluating:
+    """An evaluation has reached `step` of its own `steps`."""
+
     step: int
     steps: int
     last: bool = True
@@ -76,12 +82,16 @@ class Evaluating:
 
 @dataclass(frozen=True)
 class Evaluated:
+    """An evaluation during training has ended."""
+
     step: int
     metrics: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Traced:
+    """A profiler trace has been written."""
+
     first_step: int
     last_step: int
     folder: str
@@ -94,9 +104,11 @@ class Interrupted:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What limited a run's speed, and what to change."""
+
     bottleneck: str
     share: float
-    """Of the slowest rank's time."""
+    """The bottleneck's share of the slowest rank's time."""
     rank: int
     finding: str
     advice: str
@@ -107,6 +119,8 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Summary:
+    """The run has finished. These fields are those of `summary.json`."""
+
     steps: int
     samples: int
     loss: float
@@ -126,17 +140,20 @@ Event = Planned | Started | Saved | Preloading | Progress | Evaluating | Evaluat
 
 
 class Sink(Protocol):
+    """Turns a run's events into one output, such as the console's or MLflow's."""
+
     def send(self, event: Event) -> None: ...
 
     def close(self, status: str) -> None:
-        """`status` is FINISHED, FAILED or KILLED."""
+        """Finish the output. `status` is FINISHED, FAILED or KILLED."""
 
 
 def hit_rate(counts: Counts, tier: str = "") -> float | None:
-    """`tier` is "host_" for the second cache."""
+    """Return the share of lookups that hit, or None if there were none. `tier` is "host_" for the second cache."""
     hits, misses = (counts.get(f"{tier}cache_{outcome}", 0) for outcome in ("hits", "misses"))
     return hits / (hits + misses) if hits + misses else None
 
 
 def summed(tables: dict[str, Counts]) -> Counts:
+    """Return each counter's sum over all tables."""
     return {key: sum(counts[key] for counts in tables.values()) for key in next(iter(tables.values()), {})}

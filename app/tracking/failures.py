@@ -19,7 +19,10 @@ class Failures:
         self._lock = threading.Lock()
 
     def report(self, loss: str, error: BaseException) -> None:
-        """`loss` is a sentence without its full stop, such as "status.json is not up to date"."""
+        """Warn of a loss and its cause, unless that was done before.
+
+        `loss` is a sentence without its full stop, such as "status.json is not up to date".
+        """
         with self._lock:
             is_new = loss not in self._reported
             self._reported.add(loss)
@@ -28,14 +31,14 @@ class Failures:
 
     @contextmanager
     def losing(self, loss: str) -> Iterator[None]:
-        """Turns an exception of the block into that warning."""
+        """Catch any exception of the block, and `report` it as this loss."""
         try:
             yield
         except (Exception, SystemExit) as error:  # Rich exits when its pipe is closed, which would end a thread.
             self.report(loss, error)
 
     def of_thread(self, failure: threading.ExceptHookArgs) -> None:
-        """A `threading.excepthook`, for a thread that has no handler of its own."""
+        """Report an exception that has ended a thread. It serves as `threading.excepthook`."""
         if isinstance(failure.exc_value, Exception):
             name = failure.thread.name if failure.thread else "unknown"
             self.report(f"The thread {name!r} has ended, and the rest of its work is not done", failure.exc_value)

@@ -15,7 +15,10 @@ _ARTIFACT = "model"
 def write_mlmodel(
     folder: Path, loader: str, code: str, inputs: dict[str, bool], outputs: list[str], requirements: list[str]
 ) -> None:
-    """`inputs` says whether each is required. They may have any type, since an id may be `42`, `"42"` or a list."""
+    """Write `MLmodel`, the environments and `requirements.txt` into an export.
+
+    `inputs` says whether each column is required. They may have any type, since an id may be `42`, `"42"` or a list.
+    """
     configure_client()
     from mlflow import pyfunc
     from mlflow.models import Model, ModelSignature
@@ -43,7 +46,7 @@ def write_mlmodel(
 
 
 class LoggedRun:
-    """Making one finds the MLflow run of an Embank run, so that a wrong URI is refused before the export."""
+    """The MLflow run of an Embank run. Making one finds it, so that a wrong URI is refused before the export."""
 
     def __init__(self, uri: str, experiment: str, run: str) -> None:
         configure_client()
@@ -63,7 +66,10 @@ class LoggedRun:
         self._run_id = found.info.run_id
 
     def log_model(self, folder: Path, step: int, register: str | None) -> str:
-        """Returns the model's URI. A run may have models of several steps and precisions, so none is overwritten."""
+        """Upload an export to the run, register it under the name `register` if given, and return its URI.
+
+        A run may have models of several steps and precisions, so none is overwritten.
+        """
         try:
             taken = {artifact.path for artifact in self._client.list_artifacts(self._run_id)}
             names = [_ARTIFACT, *(f"{_ARTIFACT}-step-{step}-{number}" for number in range(1, len(taken) + 2))]
@@ -82,5 +88,5 @@ class LoggedRun:
 
 
 def _named(name: str) -> str:
-    """A filter in which the name's quotes are wildcards, so that it stays text."""
+    """Return a search filter for a model's name, in which any quote is a wildcard so that it stays text."""
     return "name LIKE '{}'".format("".join(letter if letter.isalnum() else "_" for letter in name))

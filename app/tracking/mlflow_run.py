@@ -28,19 +28,19 @@ _ENVIRONMENT = {
 
 
 def configure_client() -> None:
-    """Before MLflow is imported."""
+    """Set the variables that MLflow's client reads, unless the user has. Call it before MLflow is imported."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
 
 
 def find_run(client: Any, experiment: Any, run: str) -> Any:
-    """The MLflow run of an Embank run, or None."""
+    """Return the MLflow run of an Embank run, or None."""
     found = experiment and client.search_runs([experiment.experiment_id], f"tags.`{RUN_TAG}` = '{run}'", max_results=1)
     return found[0] if found else None
 
 
 class MlflowRun:
-    """Making one opens the run again, or creates it."""
+    """One run in MLflow. Making one opens the run again, or creates it."""
 
     def __init__(self, uri: str, experiment: str, run: str, name: str) -> None:
         from mlflow import MlflowClient
@@ -60,7 +60,7 @@ class MlflowRun:
         self._refusals = Refusals(probe=lambda: client.set_tag(self.id, RUN_TAG, run))
 
     def log_params(self, params: Mapping[str, str]) -> None:
-        """A param cannot change, so the value that a resumed run has instead becomes a tag."""
+        """Log the params. MLflow lets none change, so a new value in a resumed run becomes a tag."""
         from mlflow.entities import Param
 
         logged, tags = self._before.params, self._before.tags
@@ -77,7 +77,10 @@ class MlflowRun:
             self._log("tags", every[start : start + _BATCH_PARAMS])
 
     def unsent(self, points: Sequence[TimedPoint]) -> list[TimedPoint]:
-        """A metric cannot be taken back, so steps that are trained again after a restart are not sent again."""
+        """Return the points that are past their metric's last step, and count them as sent.
+
+        A metric cannot be taken back, so steps that are trained again after a restart are not sent again.
+        """
         fresh = []
         for point in points:
             name, _, _, step = point
@@ -101,7 +104,7 @@ class MlflowRun:
         self._refusals.send(items, lambda part: self._client.log_batch(self.id, **{kind: part}))
 
     def _last_steps(self) -> dict[str, int]:
-        """Points are sent in the order of their steps, so no metric is ahead of the loss."""
+        """Return each metric's last step in MLflow. Points go in step order, so none is ahead of the loss."""
 
         def last(name: str) -> int:
             return max((point.step for point in self._client.get_metric_history(self.id, name)), default=0)
@@ -111,7 +114,10 @@ class MlflowRun:
 
 
 def _artifacts(uri: str, experiment: str) -> str | None:
-    """Beside a SQLite file. MLflow would put them in the working directory, which Ray deletes after a job."""
+    """Return the artifact folder for a SQLite store, beside its file, and None for a server.
+
+    MLflow would choose the working directory, which Ray deletes after a job.
+    """
     if not uri.startswith("sqlite:///"):
         return None
     return str(Path(uri.removeprefix("sqlite:///")).absolute().parent / "mlruns" / safe_name(experiment))

@@ -35,7 +35,11 @@ class _GaveUpError(Exception):
 
 
 class MlflowSink:
-    """`run` finds the MLflow run again after a restart. `close` waits up to `patience` seconds for what is queued."""
+    """Queues a run's metrics, tags and artifacts, and sends them to MLflow from its own thread.
+
+    `run` is the id by which the MLflow run is found again after a restart. `close` waits up to `patience` seconds for
+    what is queued.
+    """
 
     def __init__(self, config: Config, uri: str, run: str, page: report.Report, patience: float = 60) -> None:
         configure_client()
@@ -54,6 +58,7 @@ class MlflowSink:
         self._thread.start()
 
     def tag(self, tags: dict[str, str]) -> None:
+        """Queue tags for the run."""
         self._errands.append(lambda run: run.set_tags(tags))
 
     def send(self, event: Event) -> None:
@@ -107,7 +112,11 @@ class MlflowSink:
             yield report.NAME, page
 
     def _upload(self, run: MlflowRun) -> None:
-        """Not retried: a server that takes metrics may have an artifact store which this machine cannot write to."""
+        """Upload the artifacts that have changed.
+
+        A failure is not retried: a server that takes metrics may have an artifact store which this machine cannot write
+        to.
+        """
         try:
             for name, text in self._artifacts():
                 if self._uploaded.get(name) != text:
@@ -119,6 +128,7 @@ class MlflowSink:
             self._uploads_failing, self._uploaded_at = True, time.monotonic()
 
     def _retrying(self, request: Callable[[], T]) -> T:
+        """Make a request until it succeeds. Once the sink is closing, it gets one last try."""
         while True:
             last_try = self._closing.is_set()
             try:

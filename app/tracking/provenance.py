@@ -15,7 +15,10 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def code_tags() -> dict[str, str]:
-    """Embank's own source is hashed, since a job's copy of it has neither a version nor a commit."""
+    """Return tags for Embank's version, the user, and the working directory's commit.
+
+    Embank's own source is hashed too, since a job's copy of it has neither a version nor a commit.
+    """
     digest = hashlib.sha256()
     for file in sorted(_PACKAGE.rglob("*.py")):
         digest.update(file.read_bytes())
@@ -30,6 +33,7 @@ def code_tags() -> dict[str, str]:
 
 
 def data_tags(locations: Sequence[str], fingerprints: Sequence[str], samples: int) -> dict[str, str]:
+    """Return tags for the training data: where it lies, its size, and a hash of its files' fingerprints."""
     return {
         "embank.data": ", ".join(map(without_credentials, locations)),
         "embank.data.files": str(len(fingerprints)),
@@ -49,7 +53,7 @@ def _installed() -> dict[str, str]:
 
 
 def _git(*arguments: str) -> str:
-    """About the working directory. Empty if that is no repository."""
+    """Return the output of a git command in the working directory, or "" if that is no repository."""
     try:
         done = subprocess.run(["git", *arguments], capture_output=True, text=True, timeout=10, check=True)
     except (OSError, subprocess.SubprocessError):

@@ -9,6 +9,8 @@ from .events import Progress, Started, hit_rate
 
 
 class Reading(NamedTuple):
+    """One figure, such as a table's hit rate. MLflow and Prometheus each make a name of its parts."""
+
     family: str
     member: str | None
     """The table or the stage, in a family that has them."""
@@ -17,14 +19,14 @@ class Reading(NamedTuple):
 
 
 class Rates:
-    """Of one attempt."""
+    """Computes one attempt's rates, each over the time since they were last read."""
 
     def __init__(self, start: Started, every_seconds: float) -> None:
         self._every_seconds, self._workers = every_seconds, len(start.workers)
         self._last = Progress(start.step, 0, start.samples, seconds=0, losses=[], times=[], tables=start.tables)
 
     def readings(self, now: Progress) -> list[Reading]:
-        """There are none until `every_seconds` have passed, or the last step."""
+        """Return the rates if `every_seconds` have passed or this is the last step, and else none."""
         if now.seconds - self._last.seconds < self._every_seconds and now.step < now.steps:
             return []
         then, self._last = self._last, now

@@ -14,9 +14,10 @@ log = logging.getLogger(__name__)
 
 
 class Refusals:
-    """Tells a refusal from an outage by `probe`, a write that a working server takes.
+    """Splits a refused batch until only the items at fault are lost, and warns of those.
 
-    A status code cannot tell: a proxy or a database may answer one bad value with anything from 400 to 500.
+    It tells a refusal from an outage by `probe`, a write that a working server takes. A status code cannot tell: a
+    proxy or a database may answer one bad value with anything from 400 to 500.
     """
 
     def __init__(self, probe: Callable[[], None]) -> None:
@@ -25,7 +26,7 @@ class Refusals:
         self._warned: set[str] = set()
 
     def send(self, items: Sequence[Any], request: Callable[[Sequence[Any]], None]) -> None:
-        """Sends MLflow's metrics, params or tags in order, less those that are refused. Raises in an outage."""
+        """Send MLflow's metrics, params or tags in order, less those that are refused. Raises in an outage."""
         items = [item for item in items if self._in_a_row[_kind_of(item)] < _MOST_IN_A_ROW]
         if not items:
             return
@@ -60,5 +61,5 @@ def _name_of(item: Any) -> str:
 
 
 def _kind_of(item: Any) -> tuple[str, bool]:
-    """A server that refuses a metric's NaN may well take its numbers."""
+    """Return the key under which refusals are counted. A server that refuses a NaN may well take numbers."""
     return _name_of(item), isinstance(item.value, float) and not math.isfinite(item.value)

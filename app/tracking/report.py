@@ -11,7 +11,7 @@ from typing import Any
 
 import jinja2
 
-from ..config import Config
+from ..config.schema import ClusterConfig
 from ..metrics.report import format_metrics
 from ..system.stopwatch import shares_of, slowest_rank
 from ..text.sizes import format_size
@@ -28,11 +28,12 @@ _STATUSES = {"RUNNING": "Running", "FINISHED": "Finished", "FAILED": "Failed", "
 
 
 class Report:
-    """One thread sends it events, and any may render it."""
+    """Collects a run's events, and renders them as a page. One thread sends it events, and any may render it."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, run_dir: str, cluster: ClusterConfig) -> None:
         self.outlook: dict[str, Any] = {}
-        self._config, self._status, self._lock = config, "RUNNING", threading.Lock()
+        self._run_dir, self._cluster = run_dir, cluster
+        self._status, self._lock = "RUNNING", threading.Lock()
         self._started: Started | None = None
         self._started_at = math.inf
         self._progress: Progress | None = None
@@ -64,12 +65,15 @@ class Report:
         self._status = status
 
     def is_stale(self, rendered_at: float) -> bool:
-        """A copy lasts as long as the attempt had run when it was made, so that a young run's is fresh."""
+        """Return whether a copy from the `time.monotonic()` of `rendered_at` should be made anew.
+
+        A copy lasts as long as the attempt had run when it was made, so that a young run's is fresh.
+        """
         lasts = min(max(rendered_at - self._started_at, _SOONEST_SECONDS), _LATEST_SECONDS)
         return time.monotonic() - rendered_at > lasts
 
     def render(self) -> str | None:
-        """None until the workers have started."""
+        """Return the page's HTML, or None until the workers have started."""
         with self._lock:
             if self._started is None:
                 return None
@@ -85,8 +89,8 @@ class Report:
         aucs = [(step, auc) for step, auc in sorted(self._aucs.items()) if auc is not None]
         rows = [self._row(name, counts, self.outlook["tables"][name]) for name, counts in tables.items()]
         return {
-            "name": last_part(self._config.run_dir),
-            "run_dir": without_credentials(self._config.run_dir),
+            "name": last_part(self._run_dir),
+            "run_dir": without_credentials(self._run_dir),
             "status": _STATUSES[self._status],
             "time": datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
             "step": latest.step,
@@ -107,9 +111,9 @@ class Report:
         }
 
     def _ranks(self, started: Started, times: list[dict[str, float]]) -> list[dict[str, Any]]:
-        """The slowest first."""
+        """Return each rank's role, host and shares of time, with the slowest rank first."""
         members = [("worker", member) for member in started.workers]
-        members += [("shard", member) for member in started.shards if self._config.cluster.shard_actors]
+        members += [("shard", member) for member in started.shards if self._cluster.shard_actors]
         order = sorted(range(len(times)), key=lambda rank: rank != slowest_rank(times))[:_MOST_RANKS]
         return [
             {"rank": rank, "role": members[rank][0], "host": members[rank][1]["host"], "shares": shares_of(times[rank])}
@@ -132,7 +136,7 @@ class _Thinned:
         self._open: list[charts.Point] = []
 
     def add(self, last_step: int, values: list[float]) -> None:
-        """Steps that are trained again after a restart are left out."""
+        """Add the values of the steps up to `last_step`, less those that were trained again after a restart."""
         for step, value in enumerate(values, last_step - len(values) + 1):
             if step <= self.last_step:
                 continue

@@ -19,7 +19,10 @@ _STATUS_SECONDS, _CLOSE_SECONDS = 0.5, 30
 
 
 class RunFiles:
-    """`write` replaces a file of the run's folder atomically. It may be slow, so it has a thread."""
+    """Writes `status.json` and the report as a run goes on.
+
+    `write` replaces a file of the run's folder atomically. It may be slow, so it is called from a thread of its own.
+    """
 
     def __init__(self, write: Callable[..., None], page: report.Report) -> None:
         self.summary: Summary | None = None
@@ -49,6 +52,7 @@ class RunFiles:
             raise StorageError(f"Writing it and the report to run.dir has taken over {_CLOSE_SECONDS} s.")
 
     def summary_json(self, mlflow_run_id: str | None) -> bytes:
+        """Return the content of `summary.json`. The run must have finished."""
         assert self.summary is not None
         return _encode(dataclasses.asdict(self.summary) | {"mlflow_run_id": mlflow_run_id})
 

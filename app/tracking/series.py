@@ -19,7 +19,7 @@ _MAX_PART, _MAX_KEY, _MAX_VALUE = 100, 250, 6000
 
 
 def safe_name(name: str, longest: int = _MAX_PART) -> str:
-    """The name itself where MLflow takes it. Otherwise a cleaned one, with a hash to keep it distinct."""
+    """Return a name that MLflow takes: the name itself, or a cleaned one with a hash to keep it distinct."""
     cleaned = re.sub(r"^\.|[^\w.\- ]", "_", name, flags=re.ASCII)
     if cleaned == name and 0 < len(name) <= longest:
         return name
@@ -27,6 +27,8 @@ def safe_name(name: str, longest: int = _MAX_PART) -> str:
 
 
 def params_of(config: Config) -> dict[str, str]:
+    """Return every setting as text, by its dotted key and without credentials."""
+
     def leaves(value: Any, key: tuple[str, ...]) -> Iterator[tuple[str, str]]:
         if isinstance(value, dict) and value:
             for name, item in value.items():
@@ -55,7 +57,7 @@ def _losses(event: Started | Progress) -> list[Point]:
 
 
 class Series:
-    """The loss is logged for every step, and the rates every so many seconds."""
+    """Turns events into metric points: the loss for every step, and the rates every so many seconds."""
 
     def __init__(self, every_seconds: float) -> None:
         self._every_seconds = every_seconds

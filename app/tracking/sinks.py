@@ -5,14 +5,14 @@ from .failures import Failures
 
 
 class Sinks:
-    """A sink that has failed is reported once, and still gets the later events."""
+    """All of a run's sinks. A sink that has failed is reported once, and still gets the later events."""
 
     def __init__(self) -> None:
         self._sinks: list[tuple[Sink, str]] = []
         self._failures = Failures()
 
     def add(self, sink: Sink, output: str) -> None:
-        """`output` names what the sink makes, such as "The report"."""
+        """Add a sink. `output` names what it makes, such as "The report", for the warning if it fails."""
         self._sinks.append((sink, f"{output} will be incomplete"))
 
     def send(self, event: Event) -> None:

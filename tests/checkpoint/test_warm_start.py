@@ -70,7 +70,8 @@ def test_what_cannot_go_on_is_refused(days, tmp_path):
 
 def test_the_report_can_be_made_after_every_event_of_a_warm_start(days, tmp_path):
     train(tree := click_config(days[0]), f"run.dir={tmp_path}/first")
-    report = Report(build_config(tree))
+    config = build_config(tree)
+    report = Report(config.run_dir, config.cluster)
     planned, *events = train(click_config(days[1]), f"run.warm_start={tmp_path}/first").events
     report.send(planned)
     for event in events:

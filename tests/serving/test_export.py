@@ -136,7 +136,7 @@ def test_it_is_logged_to_its_run_and_loads_from_the_registry(shop, tmp_path, mon
     with pytest.raises(InputError, match="does not have this run"):
         LoggedRun(uri, "embank", run)
     config = build_config(click_config("a"))
-    (sink := MlflowSink(config, uri, run, Report(config))).close("FINISHED")
+    (sink := MlflowSink(config, uri, run, Report(config.run_dir, config.cluster))).close("FINISHED")
     logged = LoggedRun(uri, "embank", run)
     assert logged.log_model(shop.folder / "export", 20, None) == f"runs:/{sink.run_id}/model"
     assert [logged.log_model(shop.folder / "export", 20, "it's") for _ in range(2)] == [

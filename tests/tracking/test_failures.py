@@ -5,20 +5,19 @@ import subprocess
 import sys
 
 from app.checkpoint.folder import Folder
-from app.config import build_config
+from app.config.schema import ClusterConfig
 from app.tracking.events import Planned, Saved, Started
 from app.tracking.report import Report
 from app.tracking.run_files import RunFiles
 from app.tracking.series import Series
 from app.tracking.sinks import Sinks
-from tests.support.clicks import click_config
 from tests.support.servers import ROOT, wait_until
 
 STARTED = Started(0, 0, [], {}, [], [])
 
 
 def run_files(folder):
-    page = Report(build_config(click_config("unused")))
+    page = Report(str(folder), ClusterConfig())
     return page, RunFiles(Folder(str(folder)).write, page)
 
 

@@ -29,7 +29,7 @@ def config_with(names, *overrides):
 
 
 def sink_for(config, uri, run):
-    return MlflowSink(config, uri, run, Report(config))
+    return MlflowSink(config, uri, run, Report(config.run_dir, config.cluster))
 
 
 def started(step=0, workers=2):
@@ -92,7 +92,7 @@ def test_artifacts_lie_beside_a_sqlite_file_and_hold_no_credentials(tmp_path, mo
     secret, public = "s3://me:hunter2@bucket/x?token=hunter2", "s3://bucket/x"
     config, tree = config_with(["t"], f"data.train={secret}", f"run.dir={secret}"), click_config(tmp_path / "t.parquet")
     write_clicks(tmp_path / "t.parquet")
-    page = Report(config)
+    page = Report(config.run_dir, config.cluster)
     sink = MlflowSink(config, f"sqlite:///{tmp_path}/mlflow.db", "abc", page)
     sink.tag(data_tags(config.data.train, ["a", "b"], 7) | {"ray.working_dir": secret})
     for event in train(tree).events:
@@ -155,7 +155,13 @@ def test_a_run_trains_to_its_end_while_the_first_request_to_mlflow_still_hangs(t
     tree = click_config(write_clicks(tmp_path / "t.parquet"))
     config = build_config(tree)
     with socket.create_server(("127.0.0.1", 0)) as server:
-        sink = MlflowSink(config, f"http://127.0.0.1:{server.getsockname()[1]}", "abc", Report(config), patience=0)
+        sink = MlflowSink(
+            config,
+            f"http://127.0.0.1:{server.getsockname()[1]}",
+            "abc",
+            Report(config.run_dir, config.cluster),
+            patience=0,
+        )
         with server.accept()[0] as request:
             assert request.recv(3) == b"GET"
             trained = train(tree, "mlflow.every_seconds=0", host_of=lambda world, emit: TrainerHooks(sink.send))

@@ -31,7 +31,8 @@ def test_the_report_shows_the_run_and_a_table_named_script_stays_text(tmp_path, 
     tree["tables"] = {NAMES.get(name, name): table for name, table in tree["tables"].items()}
     tree["data"]["eval"] = write_clicks(tmp_path / "eval.parquet", 100, seed=1)
     settings = ["cluster.workers=2", "storage.cache_size=4KiB", "eval.every_steps=8", f"run.dir={tmp_path}/<b>run"]
-    trained, report, oddities = train(tree, *settings), Report(build_config(tree, settings)), []
+    config = build_config(tree, settings)
+    trained, report, oddities = train(tree, *settings), Report(config.run_dir, config.cluster), []
     for event in ("dialog", "pageerror", "requestfailed"):
         page.on(event, lambda oddity: oddities.append(oddity))
 

@@ -30,7 +30,7 @@ def evaluate(
     coverage: Coverage | None = None,
     encoding: str | None = None,
 ) -> dict[str, Any]:
-    """Return the metrics on `data`, or on the run's own, and count its ids in `coverage`."""
+    """Return the metrics on `data`, or else on the run's own eval data, and count its ids in `coverage`."""
     require_whole(model.description, model.location)
 
     def work(model: Trained) -> dict[str, Any]:
@@ -73,6 +73,7 @@ def _open(config: Config, key: str, locations: Sequence[str], copies: Path) -> l
 
 
 def _held_out(model: Trained, config: Config) -> list[RowGroup]:
+    """Return the rows that `data.holdout` kept out of training, from the files that the checkpoint recorded."""
     assert model.manifest is not None
     stored = model.manifest.config
     split = {key: stored["data"][key] for key in ("holdout", "row_group_rows")}

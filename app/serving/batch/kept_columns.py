@@ -12,7 +12,10 @@ from ...errors import InputError
 
 
 class KeptColumns:
-    """Making one reads the first row of each file, so that types which do not go together are refused at once."""
+    """Casts the kept columns of every file to one type each.
+
+    Making one reads the first row of each file, so that types which do not go together are refused at once.
+    """
 
     def __init__(self, columns: Sequence[Column], groups: Sequence[RowGroup]) -> None:
         self._found: dict[str, dict[pa.DataType, str]] = {column.name: {} for column in columns}
@@ -21,6 +24,7 @@ class KeptColumns:
         self._types = {name: self._widest(name) for name in self._found}
 
     def widened(self, name: str, values: pa.Array) -> pa.Array:
+        """Return a piece of the column `name`, cast to that column's common type."""
         try:
             return values.cast(self._types[name])
         except pa.ArrowException as error:
@@ -50,7 +54,7 @@ class KeptColumns:
 
 
 def _types_in(columns: Sequence[Column], groups: Sequence[RowGroup]) -> Iterator[tuple[str, pa.DataType, str]]:
-    """Yields each column's name, its type in a file, and that file."""
+    """Yield each column's name, its type in a file, and that file."""
     reader = GroupReader(columns)
     for path, group in {group.path: group for group in groups if columns}.items():
         records = next(reader.head(group, 1))

@@ -94,7 +94,7 @@ class _Prediction:
 
 @contextmanager
 def _folder_beside(out: str) -> Iterator[str]:
-    """For converted data. A cluster's nodes reach it if they reach the output."""
+    """Yield a temporary folder beside `out`, for converted data. Nodes that reach the output reach it too."""
     base, mark, options = out.partition("?") if is_uri(out) else (out, "", "")
     location = f"{base.rpartition('/')[0]}/{FOLDER}-{uuid.uuid4().hex[:8]}{mark}{options}"
     try:

@@ -42,12 +42,14 @@ _OTHER_FORMATS = (
 
 @dataclass(frozen=True)
 class ScoreFile:
+    """The format and compression in which scores are written."""
+
     format: str = "parquet"
     compression: str | None = None
 
     @staticmethod
     def named(location: str) -> "ScoreFile":
-        """Return the format of a name such as `scores.csv.gz`. One whose ending tells of none is Parquet."""
+        """Return the format that a name such as `scores.csv.gz` asks for. An unknown ending means Parquet."""
         inner, last = ["", "", *last_part(location).lower().split(".")[1:]][-2:]
         if last in _FORMATS:
             return ScoreFile(_FORMATS[last])
@@ -61,7 +63,7 @@ class ScoreFile:
         return ScoreFile()
 
     def write(self, path: Path, tables: Iterator[pa.Table], ids: Collection[str]) -> int:
-        """Takes at least one table, and the names of the columns that are known to be ids. Returns how many rows."""
+        """Write one or more tables to a file, and return the number of rows. `ids` names the columns of ids."""
         if self.format == "parquet":
             return write_stream(path, tables, _GROUP_BYTES, compression="zstd")
         rows, is_ascii, body = 0, True, path.with_name(f"{path.name}.lines")
@@ -80,7 +82,7 @@ class ScoreFile:
         return rows
 
     def _lines(self, tables: Iterator[pa.Table], ids: Collection[str]) -> Iterator[tuple[int, bytes]]:
-        """Yields pieces of the file, each with its number of rows."""
+        """Yield pieces of the file, each with its number of rows."""
         if self.format == "jsonl":
             yield from ((len(table), json_lines(table)) for table in tables)
             return

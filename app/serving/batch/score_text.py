@@ -31,11 +31,12 @@ _SHORT_ID, _SHORT_NUMBER = r"^(0|[1-9]\d{0,10})$", r"^-?(0|[1-9]\d{0,10})(\.\d+)
 
 
 def header_line(names: list[str], delimiter: str) -> bytes:
+    """Return the first line of a CSV or TSV file."""
     return delimited_lines(pa.table([[name] for name in names], names), delimiter, ())
 
 
 def delimited_lines(table: pa.Table, delimiter: str, ids: Collection[str]) -> bytes:
-    """In the columns that are known to be `ids`, text such as `1.10` or `-5` is no number either."""
+    """Return a table's rows as CSV or TSV lines. In the columns named in `ids`, `1.10` and `-5` stay text too."""
     columns = []
     for name, column in zip(table.column_names, table.columns, strict=True):
         with _as_text(name):
@@ -47,6 +48,7 @@ def delimited_lines(table: pa.Table, delimiter: str, ids: Collection[str]) -> by
 
 
 def _cells(values: pa.Array, are_ids: bool) -> pa.Array:
+    """Return a column as it is written, with a tab before each cell that a spreadsheet would change."""
     kind = values.type
     if pa.types.is_dictionary(kind):
         return _cells(values.dictionary_decode(), are_ids)
@@ -68,6 +70,7 @@ def _cells(values: pa.Array, are_ids: bool) -> pa.Array:
 
 
 def json_lines(table: pa.Table) -> bytes:
+    """Return a table's rows as JSON Lines."""
     columns = {}
     for name in table.column_names:
         with _as_text(name):
@@ -95,6 +98,7 @@ def _plain(value: Any) -> Any:
 
 @contextmanager
 def _as_text(name: str) -> Iterator[None]:
+    """Turn a failure to write the column `name` as text into an InputError."""
     try:
         yield
     except (pa.ArrowException, ValueError, OverflowError) as error:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class StoredData:
-    """Is empty for an export, which names no path."""
+    """The data locations in a run's stored config. An export names no path, so it has none."""
 
     def __init__(self, model: Trained) -> None:
         self._model = model
@@ -59,7 +59,11 @@ class StoredData:
 
     @functools.cached_property
     def _training_files_moved(self) -> bool:
-        """Tells a project that has moved from a run that has moved into another project with the same names."""
+        """Whether the run's own training files lie at the moved paths.
+
+        If they do, the whole project has moved. If not, the run alone has moved into another project with the same
+        names.
+        """
         assert self._model.manifest is not None
         train = [Location(x) for path in self._stored["data.train"] for x in self._moved(path) if _exists(x)]
         try:
@@ -71,7 +75,10 @@ class StoredData:
 
 
 def _carried(path: str, old_folder: str, new_folder: str) -> str | None:
-    """For example, `/a/data/x` becomes `/b/data/x` when `/a/runs/shop` has become `/b/runs/shop`."""
+    """Return where a path lies if it has moved along with a folder, or None if it cannot have.
+
+    For example, `/a/data/x` becomes `/b/data/x` when `/a/runs/shop` has become `/b/runs/shop`.
+    """
     if not old_folder or endpoint_of(path) != endpoint_of(old_folder):
         return None
     base, mark, options = new_folder.partition("?") if is_uri(new_folder) else (new_folder, "", "")

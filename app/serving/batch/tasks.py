@@ -46,6 +46,7 @@ class Task:
 
     @contextmanager
     def scorer(self) -> Iterator[Callable[[Sequence[RowGroup]], Iterator[Result]]]:
+        """Open the model, and yield a function that scores row groups in their order."""
         self.model.find_user_model()
         with self.model.as_export(self.scratch) as (folder, _):
             scorer = Scorer(folder)

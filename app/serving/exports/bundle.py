@@ -28,7 +28,10 @@ _NEEDS = ("mlflow", "numba", "numpy", "pandas", "pyarrow", "pyyaml", "safetensor
 
 
 def write_user_code(folder: Path, config: Config) -> None:
-    """The model's module, and whatever else it has imported from beside it. Installed packages are left out."""
+    """Copy the user's model into an export: its module, and whatever that has imported from beside it.
+
+    Installed packages are left out. A class that the run stores is written in place of a module.
+    """
     build_model(config)
     module_name, is_users, _ = config.model.name.partition(":")
     if config.model_class or not is_users:
@@ -52,7 +55,7 @@ def write_user_code(folder: Path, config: Config) -> None:
 
 
 def renew_runtime(folder: Path, config: Config) -> None:
-    """Replaces the scoring code of a copied export with today's. Requirements that the user has added stay."""
+    """Replace the scoring code of a copied export with today's. Requirements that the user has added stay."""
     for package in folder.glob(f"{CODE}/{RUNTIME_PREFIX}*"):
         shutil.rmtree(package)
     listed = folder / "requirements.txt"
@@ -61,6 +64,7 @@ def renew_runtime(folder: Path, config: Config) -> None:
 
 
 def write_runtime(folder: Path, config: Config, other_requirements: Sequence[str] = ()) -> None:
+    """Write the scoring code into an export, with the files that make it an MLflow model."""
     sources = _sources("app.serving.runtime.pyfunc")
     package = RUNTIME_PREFIX + hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:8]
     for name, text in sources.items():

@@ -27,10 +27,12 @@ def id_column(table: Table) -> str:
 
 
 def row_bytes(dim: int, dtype: Precision) -> int:
+    """Return the size of one stored vector."""
     return dim + SCALE_AND_BIAS if dtype == "int8" else dim * np.dtype(dtype).itemsize
 
 
 def vector_type(dim: int, dtype: Precision) -> pa.DataType:
+    """Return the Arrow type of the `embedding` column."""
     if dtype == "int8":
         return pa.binary(row_bytes(dim, dtype))
     return pa.list_(pa.field("element", pa.from_numpy_dtype(np.dtype(dtype)), nullable=False), dim)
@@ -79,6 +81,7 @@ def _row_checksums(data: np.ndarray, width: int) -> np.ndarray:
 
 
 def footer_crc32(file: pa.NativeFile) -> int:
+    """Return the checksum of a Parquet file's footer."""
     start = _footer_start(file)
     return zlib.crc32(file.read_at(file.size() - start, start))
 
@@ -98,7 +101,10 @@ def _footer_start(file: pa.NativeFile) -> int:
 
 @contextmanager
 def open_checked(folder: Path, table: Table, number: int, dtype: Precision) -> Iterator[pq.ParquetFile]:
-    """Yields a table's file, whose reads check each page. A failure to read it, also in the block, names the file."""
+    """Open one of a table's files, and check its footer and index. Reads then check each page.
+
+    A failure to read the file, also inside the block, raises an InputError that names it.
+    """
     path = folder / table.path(number)
     try:
         with pa.OSFile(str(path)) as file:
@@ -115,12 +121,14 @@ def open_checked(folder: Path, table: Table, number: int, dtype: Precision) -> I
 
 
 def read_columns(parquet: pq.ParquetFile, names: list[str] | None = None) -> pa.Table:
+    """Read whole columns, and check that they have as many rows as the footer says."""
     content = parquet.read(names, use_threads=False)
     _require(len(content) == parquet.metadata.num_rows)
     return content
 
 
 def _check_footer(parquet: pq.ParquetFile, table: Table, dtype: Precision, size: int) -> None:
+    """Check a version 1 footer, which has no checksum, against what the description implies."""
     types = {"id": pa.string(), "embedding": vector_type(table.dim, dtype), "step": pa.int32()}
     for name, kind in (types | {id_column(table): pa.int64()}).items():
         _require(parquet.schema_arrow.field(name).equals(pa.field(name, kind, nullable=False)))

@@ -17,6 +17,7 @@ from .whole_files import check_code, code_checksums, read_whole
 
 
 def check_follows(base: Description, delta: Description, base_shown: str, shown: str) -> None:
+    """Raise InputError unless `delta` applies to `base`. The last two arguments name them in the message."""
     if not delta.base:
         raise InputError(f"{shown} is a whole export, not a delta. Make one with `embank export --since {base.step}`.")
     if delta.base != {"model": base.model, "step": base.step}:
@@ -30,7 +31,7 @@ def check_follows(base: Description, delta: Description, base_shown: str, shown:
 
 
 def apply_deltas(exports: list[tuple[Path, Description]], folder: Path) -> Description:
-    """Writes the merged export in today's format, with the last one's dense model and user's code.
+    """Write the merged export in today's format, with the last delta's dense model and user's code.
 
     The first of `exports` is whole, and each of the others follows the one before it.
     """
@@ -71,7 +72,7 @@ def _merge(
 
 
 def _newest_rows(versions: list[tuple[Path, Table]], merged: Table, part: int, dtype: Precision) -> Rows:
-    """Those of one of the merged table's files."""
+    """Return the rows of one of the merged table's files: each id's newest version, unless it has expired."""
     parts: list[Rows] = []
     for source, version in versions:
         for number in overlapping(part, merged.bits, version.stored_bits):

@@ -25,6 +25,8 @@ _LONGEST_NAME = 150
 
 @dataclass(frozen=True)
 class Table:
+    """What `export.json` says of one table."""
+
     name: str
     dim: int
     rows: int
@@ -42,17 +44,17 @@ class Table:
 
     @property
     def has_checksums(self) -> bool:
-        """False in version 1."""
+        """Whether its files' footers, indexes and rows have checksums, as they do from version 2 on."""
         return bool(self.footer_crc32)
 
     @property
     def bits(self) -> int:
-        """It is to be written as two to this many files."""
+        """The log2 of the number of files that it is to be written as."""
         return (self.rows * (4 * self.dim + 24) // _FILE_BYTES).bit_length()
 
     @property
     def stored_bits(self) -> int:
-        """It was written as two to this many files."""
+        """The log2 of the number of files that it was written as."""
         return len(self.file_bytes).bit_length() - 1
 
     def rows_of_file(self, number: int) -> int:
@@ -60,11 +62,14 @@ class Table:
         return (self.rows * (number + 1) >> self.bits) - (self.rows * number >> self.bits)
 
     def path(self, number: int) -> str:
+        """Return the path of one of its files, inside the export."""
         return f"tables/{file_name(self.name)}/part-{number:05d}.parquet"
 
 
 @dataclass(frozen=True)
 class Description:
+    """The content of `export.json`."""
+
     model: str
     """Names the model that was trained up to `step`."""
     step: int
@@ -81,15 +86,18 @@ class Description:
 
     @property
     def config(self) -> Config:
+        """The config that scoring needs. Its `data.train` is a placeholder."""
         tree = self.settings | {"data": {"train": "none"} | self.settings["data"]}
         return dataclasses.replace(build_config(tree), fitted=self.fitted)
 
     def encode(self) -> bytes:
+        """Return the file's bytes, which end with a checksum of the rest."""
         fields = {"version": self.version} | dataclasses.asdict(self)
         return (json.dumps(fields | {"sha256": _digest(fields)}, indent=1) + "\n").encode()
 
     @staticmethod
     def decode(content: bytes, shown: str) -> "Description":
+        """Parse and check the file's bytes. `shown` names the file in an error."""
         try:
             fields = json.loads(content)
             _refuse_newer(shown, "export format version", fields["version"], VERSION)
@@ -105,7 +113,7 @@ class Description:
         raise damaged(shown)
 
     def _is_consistent(self) -> bool:
-        """Whether the fields agree with each other, which is all that can be checked in version 1."""
+        """Return whether the fields agree with each other, which is all that can be checked in version 1."""
         try:
             config = self.config
         except InputError:
@@ -135,11 +143,12 @@ def _refuse_newer(shown: str, what: str, stored: int, known: int) -> None:
 
 
 def damaged(shown: object) -> InputError:
+    """Return the error for an export's file that is missing or changed."""
     return InputError(f"{shown} is missing, or is not as it was exported. Copy the export again, or export anew.")
 
 
 def file_name(name: str) -> str:
-    """The name itself, unless it could leave its folder or is too long."""
+    """Return a table's name as a file name: itself, unless it could leave its folder or is too long."""
     safe = re.sub(r"^\.|[/\\%\0-\x1f\ud800-\udfff]", lambda match: f"%{ord(match[0]):02X}", name)
     if 0 < len(safe.encode()) <= _LONGEST_NAME:
         return safe
@@ -147,12 +156,15 @@ def file_name(name: str) -> str:
 
 
 def files_of(ids: np.ndarray, bits: int) -> np.ndarray:
-    """Each id's file. One more bit splits every file in two, and the first bits are the id's partition."""
+    """Return each id's file, among `2**bits`.
+
+    One more bit splits every file in two, and the first bits are the id's checkpoint partition.
+    """
     return _files_of(np.require(ids, np.int64, ["C", "A", "W"]), bits)
 
 
 def overlapping(number: int, bits: int, other_bits: int) -> range:
-    """The files of a split by `other_bits` that share ids with one file of a split by `bits`."""
+    """Return the files of a split by `other_bits` that share ids with the file `number` of a split by `bits`."""
     first = (number << other_bits) >> bits
     stop = ((number + 1) << other_bits) >> bits
     return range(first, max(first + 1, stop))

@@ -42,7 +42,7 @@ _OF_TABLE = ("dim", "features", "weights", "pooling", "buckets", "last")
 
 
 def scoring_settings(manifest: Manifest) -> dict[str, Any]:
-    """The part of the config that scoring needs. It names no path."""
+    """Return the part of a checkpoint's config that scoring needs. It names no path."""
     fixed, config = with_implied_settings(manifest.settings), manifest.config
     data = {key: fixed[f"data.{key}"] for key in _OF_DATA}
     data |= {key: config["data"][key] for key in ("group", "delimiter") if config}
@@ -55,7 +55,7 @@ def scoring_settings(manifest: Manifest) -> dict[str, Any]:
 
 
 def describe(manifest: Manifest, dtype: Precision = "float32", since: int | None = None) -> Description:
-    """Without its files' sizes and checksum."""
+    """Return the description of a checkpoint's export, still without its files' sizes and checksums."""
     descent, base = manifest.descent, None
     if since is not None:
         if not 0 < since <= manifest.step:
@@ -78,13 +78,18 @@ def describe(manifest: Manifest, dtype: Precision = "float32", since: int | None
 
 @dataclass(frozen=True)
 class Exporter:
+    """Writes the export that `description` describes from a checkpoint. With `names`, string ids stay strings."""
+
     archive: Archive
     manifest: Manifest
     description: Description
     names: IdNames | None = None
 
     def write(self, folder: Path) -> Description:
-        """Writes all but the code. Any code must be in the folder already, for its checksums."""
+        """Write the weights, the tables and `export.json`, and return the completed description.
+
+        Any code must be in the folder already, for its checksums.
+        """
         folder.mkdir(exist_ok=True)
         with self.archive.explaining_damage(), noticing_retirement(self.archive, self.manifest):
             weights, _ = split_dense(self.archive.read_whole(self.manifest.dense))
@@ -109,6 +114,7 @@ class Exporter:
         return with_checksums(folder, replace(table, named=names is not None, file_bytes=sizes), self.description.dtype)
 
     def _rows(self, number: int, table: Table, part: int) -> Rows:
+        """Return the newest version of each row that belongs in one of a table's files."""
         base, dtype = self.description.base, self.description.dtype
         after = max(table.expired_through, base["step"] if base and not table.whole else UNTRAINED)
         span = overlapping(part, table.bits, PARTITION_BITS)

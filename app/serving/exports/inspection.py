@@ -18,7 +18,10 @@ from .whole_files import read_whole, whole_files
 
 
 def inspect_export(location: str, description: Description, verify: bool, scratch: Path) -> dict[str, Any]:
-    """Checks that every file is there, and that the tables' have their sizes. `verify` reads every checksum too."""
+    """Return a report on an export, after checking that every file is there and that table files have their sizes.
+
+    With `verify`, every checksum is read too.
+    """
     folder, tables = Folder(location), description.tables
     expected = {table.path(number): size for table in tables for number, size in enumerate(table.file_bytes)}
     sizes = {name: folder.size(name) for name in [*whole_files(description), *expected]}
@@ -48,6 +51,7 @@ def _checks(folder: Path, description: Description) -> Iterator[tuple[str, Calla
 
 
 def print_export(report: dict[str, Any]) -> None:
+    """Print the report that `inspect_export` returned."""
     export = report["export"]
     what = f"A delta from step {export['base']['step']:,} to" if export["base"] else "An export of step"
     title = f"{what} {export['step']:,}, as {export['dtype']}, in format version {export['version']}."

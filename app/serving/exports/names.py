@@ -22,13 +22,15 @@ _SCHEMA = pa.schema({"id": pa.int64(), "name": pa.string()})
 
 
 class IdNames:
+    """The strings behind a model's hashed ids. Making one scans all of `data`."""
+
     def __init__(self, config: Config, tables: Sequence[Table], data: Sequence[str], scratch: Path) -> None:
         self._folder = scratch
         self._bits = [table.bits for table in tables]
         self._seen = Index(0.8, 1.25)
         self._waiting: dict[int, list[pa.Table]] = {}
         self.tables: set[int] = set()
-        """Those that have a string."""
+        """The numbers of the tables that have a string id."""
         self._scan(config, data)
 
     def _scan(self, config: Config, data: Sequence[str]) -> None:
@@ -78,7 +80,7 @@ class IdNames:
         return self._folder / f"{table}-{number}.names"
 
     def of(self, table: int, number: int, ids: np.ndarray) -> pa.Array:
-        """For the ids of one file. Null where the data has no string."""
+        """Return the strings of the ids of one of a table's files, with null where the data has none."""
         path = self._path(table, number)
         messages = pa.ipc.MessageReader.open_stream(path.read_bytes() if path.exists() else b"")
         names = pa.Table.from_batches([pa.ipc.read_record_batch(message, _SCHEMA) for message in messages], _SCHEMA)
@@ -86,7 +88,7 @@ class IdNames:
 
 
 def _as_text(texts: pa.Array) -> pa.Array:
-    """Bytes that are not UTF-8 have no string."""
+    """Return bytes as strings, with null for those that are not UTF-8."""
     with suppress(pa.ArrowInvalid):
         return texts.cast(pa.string())
     decoded = ((value, value.decode(errors="ignore")) for value in texts.to_pylist())

@@ -5,7 +5,10 @@ from ...data.decoding.decoder import Decoder
 
 
 def input_columns(config: Config) -> dict[str, bool]:
-    """Whether each column is required. A struct's field may come inside the struct, or under its dotted name."""
+    """Return each input column's name, and whether it is required.
+
+    A struct's field is optional, since it may come inside the struct or under its dotted name.
+    """
     names = [column.name for column in Decoder(config, "score").columns]
     structs = [name.split(".")[0] for name in names if "." in name[1:]]
     return {name: "." not in name for name in names} | dict.fromkeys(structs, False)

@@ -29,6 +29,8 @@ _GROUP_ROWS, _GROUP_BYTES = 2**14, 2**23
 
 @dataclass(frozen=True)
 class Rows:
+    """Some rows of a table, with their vectors as they are stored."""
+
     ids: np.ndarray  # int64
     steps: np.ndarray  # int32
     stored: np.ndarray  # uint8 [rows, bytes]
@@ -44,7 +46,7 @@ class Rows:
 
     @staticmethod
     def newest(parts: list["Rows"]) -> "Rows":
-        """Each id's first row among the parts, by rising id."""
+        """Return each id's first row among the parts, sorted by id. Give the newest part first."""
         rows = Rows(
             np.concatenate([part.ids for part in parts]),
             np.concatenate([part.steps for part in parts]),
@@ -55,7 +57,10 @@ class Rows:
 
 
 def encode(weights: np.ndarray, dtype: Precision, name: str) -> np.ndarray:
-    """int8 is FBGEMM's fused row: a byte for each number, then the scale and the bias as float32."""
+    """Return float32 weights [rows, dim] as stored bytes. `name` is the table's, for an error.
+
+    int8 is FBGEMM's fused row: a byte for each number, then the scale and the bias as float32.
+    """
     if dtype == "float16" and np.abs(weights).max(initial=0) > np.finfo(np.float16).max:
         raise InputError(f"The table {name!r} has weights that are too large for float16. Export it as float32.")
     if dtype != "int8":
@@ -67,6 +72,7 @@ def encode(weights: np.ndarray, dtype: Precision, name: str) -> np.ndarray:
 
 
 def decode(stored: np.ndarray, dtype: Precision) -> np.ndarray:
+    """Return stored bytes as float32 weights [rows, dim]."""
     if dtype != "int8":
         return stored.view(dtype).astype(np.float32, copy=False)
     scale, bias = stored[:, -SCALE_AND_BIAS:].copy().view(np.float32).T[:, :, None]
@@ -74,7 +80,10 @@ def decode(stored: np.ndarray, dtype: Precision) -> np.ndarray:
 
 
 def write_file(path: Path, rows: Rows, table: Table, dtype: Precision) -> int:
-    """Returns its size. Each row group's vectors are one uncompressed page, which ends with their bytes."""
+    """Write one of a table's files, and return its size.
+
+    Each row group's vectors are one uncompressed page, which ends with their bytes.
+    """
     columns = {
         "id": pa.array(rows.ids),
         "embedding": _vectors(rows.stored, table.dim, dtype),
@@ -120,7 +129,7 @@ def _vectors(stored: np.ndarray, dim: int, dtype: Precision) -> pa.Array:
 
 
 def _lie_at_their_offsets(path: Path, stored: np.ndarray) -> bool:
-    """Whether each row group's first vector lies where a lookup will seek it."""
+    """Return whether each row group's first vector lies where a lookup will seek it."""
     width = stored.shape[1]
     rows, offsets = vector_spans(pq.read_metadata(path), width)
     with pa.OSFile(str(path)) as file:
@@ -140,7 +149,7 @@ def read_file(folder: Path, table: Table, number: int, dtype: Precision) -> Rows
 
 
 def check_file(folder: Path, table: Table, number: int, dtype: Precision) -> None:
-    """Raises what reading the file whole, or any row of it by its offset, would raise."""
+    """Raise whatever reading the file whole, or any row of it by its offset, would raise."""
     path, stored = folder / table.path(number), read_file(folder, table, number, dtype).stored
     with open_checked(folder, table, number, dtype):
         if not _lie_at_their_offsets(path, stored):

@@ -16,10 +16,12 @@ def code_checksums(folder: Path) -> dict[str, str]:
 
 
 def whole_files(description: Description) -> dict[str, str]:
+    """Return the SHA-256 of each file that is read whole, by its path in the export."""
     return {MODEL: description.dense_sha256, **description.code_sha256}
 
 
 def read_whole(path: Path, sha256: str) -> bytes:
+    """Return a file's content, after checking it against its checksum."""
     try:
         content = path.read_bytes()
     except OSError:
@@ -30,6 +32,7 @@ def read_whole(path: Path, sha256: str) -> bytes:
 
 
 def check_code(folder: Path, description: Description) -> None:
+    """Raise InputError if any of an export's code files is missing or changed."""
     for name, sha256 in description.code_sha256.items():
         read_whole(folder / name, sha256)
 

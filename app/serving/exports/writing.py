@@ -1,4 +1,4 @@
-"""`embank export` and `embank apply`."""
+"""Writes an export from a run, or from an export and its deltas: `embank export` and `embank apply`."""
 
 import itertools
 import logging
@@ -31,7 +31,7 @@ def export(
     since: int | None = None,
     data: Sequence[str] = (),
 ) -> Description:
-    """Writes a run's export, and returns what it holds. With `data`, ids that are strings there stay strings."""
+    """Write a run's export, and return what it holds. With `data`, ids that are strings there stay strings."""
     if model.manifest is None:
         raise InputError(f"{model.location} is an export already. Give the run.dir that it was made from.")
     refuse_if_taken(out)
@@ -54,7 +54,7 @@ def export(
 
 
 def apply(locations: Sequence[str], out: str, scratch: Path) -> None:
-    """`locations` are an export and its deltas, oldest first."""
+    """Merge an export and its deltas, given oldest first, into a new export."""
     exports = list(map(Trained.find, locations))
     for given in exports:
         if given.manifest:

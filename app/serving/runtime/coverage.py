@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Coverage:
-    """An id counts each time that it occurs."""
+    """For each table, how many of the ids that were scored have a row. An id counts each time that it occurs."""
 
     counts: dict[str, np.ndarray] = field(default_factory=dict)
     """For each table, the ids that have a row, and all ids."""
@@ -23,11 +23,11 @@ class Coverage:
 
     @property
     def shares(self) -> dict[str, float | None]:
-        """None for a table that was given no id."""
+        """Each table's share of ids that have a row, or None if it was given no id."""
         return {name: float(known / total) if total else None for name, (known, total) in self.counts.items()}
 
     def report(self) -> None:
-        """Logs every table's share, and warns of those that add next to nothing to the scores."""
+        """Log every table's share, and warn of the tables that add next to nothing to the scores."""
         shown = (f"{name} {'(no ids)' if share is None else f'{share:.1%}'}" for name, share in self.shares.items())
         log.info("Ids that have a row: %s.", ", ".join(shown))
         for name, (known, total) in self.counts.items():

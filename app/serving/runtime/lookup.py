@@ -36,7 +36,10 @@ _MAKING_CHECKSUMS = threading.Lock()  # Or every reader could hold a page at onc
 
 @functools.cache
 def _readers(_process: int) -> ThreadPoolExecutor:
-    """More than there are cores, to keep an SSD busy. A forked server needs its own."""
+    """Return this process's pool of reading threads, which has more than there are cores to keep an SSD busy.
+
+    The argument is the process id, so that a forked server gets a pool of its own.
+    """
     return ThreadPoolExecutor(_THREADS, "rows")
 
 
@@ -46,6 +49,8 @@ def _own_pages(count: int, dtype: type) -> np.ndarray:
 
 
 class _File:
+    """One of a table's files, with its ids and checksums in memory."""
+
     def __init__(self, folder: Path, table: Table, number: int, dtype: Precision) -> None:
         self._path, self._width = folder / table.path(number), row_bytes(table.dim, dtype)
         self._open = functools.partial(open_checked, folder, table, number, dtype)
@@ -64,7 +69,10 @@ class _File:
             raise damaged(self._path)
 
     def _make_checksums(self, groups: np.ndarray) -> None:
-        """Version 1 stores only a checksum for each row group's page, so that is read whole when it is first used."""
+        """Compute the row checksums of those row groups of a version 1 file that have not been read yet.
+
+        Version 1 stores only a checksum for each group's page, so the page is read whole when it is first used.
+        """
         with _MAKING_CHECKSUMS:
             for group in self._unread.intersection(groups.tolist()):
                 with self._open() as parquet:
@@ -75,7 +83,7 @@ class _File:
                 self._unread.remove(group)
 
     def read(self, ids: np.ndarray, places: np.ndarray, stored: np.ndarray) -> np.ndarray:
-        """Reads into `stored[places]`, for the ids that it has. Returns those places."""
+        """Read the rows of those `ids` that the file has into `stored[places]`, and return the places it filled."""
         rows = np.searchsorted(self._ids, ids)
         found = np.flatnonzero(rows < len(self._ids))
         found = found[self._ids[rows[found]] == ids[found]]
@@ -96,6 +104,8 @@ class _File:
 
 
 class TableLookup:
+    """Reads one table's rows by 64-bit id, and opens each file when it is first needed. Any thread may call it."""
+
     def __init__(self, folder: Path, table: Table, dtype: Precision) -> None:
         self._dtype, self._bits = dtype, table.stored_bits
         self._width = row_bytes(table.dim, dtype)
@@ -106,7 +116,7 @@ class TableLookup:
         return self.find(ids)[0]
 
     def find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the same, and whether each id has a row."""
+        """Return float32 [ids, dim], with zeros for an id that has no row, and whether each id has one."""
         stored, found = np.zeros((len(ids), self._width), np.uint8), np.zeros(len(ids), bool)
         files = files_of(ids, self._bits)
         order = np.argsort(files)
@@ -124,7 +134,7 @@ class TableLookup:
 
 @kernel
 def _read(descriptor: int, offsets: np.ndarray, checksums: np.ndarray, places: np.ndarray, stored: np.ndarray) -> bool:
-    """Return whether every row was read whole, and matches its checksum."""
+    """Read rows from a file into `stored[places]`. Return whether all were whole and matched their checksums."""
     width, first, data = stored.shape[1], address_of(stored), stored.reshape(-1)
     for i in range(len(offsets)):
         start = places[i] * width

@@ -18,14 +18,18 @@ from .scorer import Scorer
 
 
 class _Model:
+    """An export as MLflow's `pyfunc` flavour wants it."""
+
     def __init__(self, folder: str) -> None:
         self._scorer = Scorer(folder)
         self._requests = Requests(self._scorer.config)
 
     def predict(self, frame: Any, params: dict[str, Any] | None = None) -> Any:
+        """Return the scores of a pandas frame, as a frame."""
         return self._scorer.predict(self._table_of(frame)).to_pandas()
 
     def answer(self, body: bytes, content_type: str) -> Any:
+        """Return the scores of a request's body, as a pandas frame."""
         return self._scorer.predict(self._requests.read(body, content_type)).to_pandas()
 
     def _table_of(self, frame: Any) -> pa.Table:
@@ -41,7 +45,7 @@ class _Model:
         return pa.table(typed | dict(zip(of_mixed.column_names, of_mixed.columns, strict=True)))
 
     def _is_folded(self, frame: Any) -> bool:
-        """MLflow makes one row of a dict in which every column is a list of strings."""
+        """Return whether a frame is the single row that MLflow makes of a dict of lists of strings."""
         if len(frame) != 1:
             return False
         cells = [frame[name].iloc[0] for name in frame.columns]
@@ -50,7 +54,7 @@ class _Model:
 
 
 def _typed(series: Any) -> pa.Array | None:
-    """None for what only JSON's reader takes: mixed types, ids beyond 64 bits, and maps."""
+    """Return a series as an Arrow array, or None if it has mixed types, ids beyond 64 bits, or maps."""
     if series.dtype == object and any(isinstance(cell, dict) or _is_map(cell) for cell in series):
         return None
     with suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):
@@ -59,12 +63,12 @@ def _typed(series: Any) -> pa.Array | None:
 
 
 def _is_map(cell: Any) -> bool:
-    """Arrow gives pandas a map as a list of pairs."""
+    """Return whether a cell is a list of pairs, which is how Arrow gives pandas a map."""
     return type(cell) is list and len(cell) > 0 and type(cell[0]) is tuple
 
 
 def _as_json(value: Any) -> Any:
-    """Returns a cell as JSON's reader would give it, with numbers as text."""
+    """Return a cell as the JSON reader would give it, with numbers as text."""
     if isinstance(value, dict) or _is_map(value):
         return {str(key): _as_json(item) for key, item in dict(value).items()}
     if isinstance(value, list | tuple | np.ndarray):
@@ -80,10 +84,10 @@ def _as_json(value: Any) -> Any:
 def _invocations(
     server: Any, others: Callable[..., Any], data: Any, content_type: str, model: Any, input_schema: Any
 ) -> Any:
-    """Stands in for the server's own function, for this kind of model alone.
+    """Answer a request for one of our models, and pass any other to `others`, the server's own function.
 
-    That one reads a request through pandas, which turns the id `007` into 7, a country `NA` into a null, and long ids
-    beside a null into floats.
+    That function reads a request through pandas, which turns the id `007` into 7, a country `NA` into a null, and long
+    ids beside a null into floats.
     """
     own, (kind, *options) = getattr(model, "_model_impl", None), (content_type or "").replace(" ", "").split(";")
     is_plain = kind in (JSON, CSV, PARQUET) and all(option.lower() == "charset=utf-8" for option in options)
@@ -98,6 +102,7 @@ def _invocations(
 
 
 def _load_pyfunc(folder: str) -> _Model:
+    """Load an export. MLflow calls this by its name. In a scoring server, it also installs `_invocations`."""
     server: Any = sys.modules.get("mlflow.pyfunc.scoring_server")
     if server and getattr(server.invocations, "func", None) is not _invocations:
         server.invocations = functools.partial(_invocations, server, server.invocations)

@@ -25,7 +25,7 @@ Cells = dict[Column, list[Any]]
 
 
 class Requests:
-    """Makes an Arrow table for `Scorer.predict`. A wrong request raises InputError."""
+    """Turns request bodies into Arrow tables for `Scorer.predict`."""
 
     def __init__(self, config: Config) -> None:
         self._config, decoder = config, Decoder(config, "score")
@@ -35,6 +35,7 @@ class Requests:
         self._shapes |= fitted.shapes
 
     def read(self, body: bytes, content_type: str) -> pa.Table:
+        """Return the samples of a JSON, CSV or Parquet body. A wrong request raises InputError."""
         try:
             if content_type == PARQUET:
                 return pq.ParquetFile(pa.BufferReader(body), page_checksum_verification=True).read()
@@ -75,11 +76,14 @@ class Requests:
         return cells
 
     def is_single(self, name: str) -> bool:
-        """Whether the column was trained with one value in a cell."""
+        """Return whether the column was trained with one value in a cell."""
         return self._shapes.get(name) == "single"
 
     def samples_in(self, inputs: dict[str, Any]) -> Cells:
-        """An object of lists is one sample with lists in it, or a list for each column. Training's shapes tell."""
+        """Split an object of `inputs` into samples.
+
+        It is one sample with lists in it, or has a list for each column. The columns' shapes in training tell which.
+        """
         values = {column: value for column, (value,) in self._cells([inputs]).items()}
         lists = {column: value for column, value in values.items() if type(value) is list}
         lengths = {len(value) for value in lists.values()}
@@ -102,6 +106,8 @@ class Requests:
         )
 
     def table_of(self, cells: Cells) -> pa.Table:
+        """Return JSON values as the table that a JSON Lines file of them would give."""
+
         def array_of(column: Column) -> pa.Array:
             def reject(row: int, problem: str) -> None:
                 raise InputError(describe_fault(_NAME, f"row {row}", column.name, problem))

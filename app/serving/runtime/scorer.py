@@ -25,11 +25,12 @@ from .user_code import UserCode
 
 
 def score_columns(labels: list[str]) -> list[tuple[str, int]]:
-    """Each output column, with its label's number. With several labels, `score` is the first one's."""
+    """Return each output column's name and its label's number. With several labels, `score` is the first one's."""
     return [("score", 0), *((f"score_{label}", i) for i, label in enumerate(labels) if len(labels) > 1)]
 
 
 def require_whole(description: Description, shown: object) -> None:
+    """Raise InputError if the export is a delta. `shown` names it in the message."""
     if description.base:
         raise InputError(f"{shown} is a delta, which cannot score alone. Merge it into its base with `embank apply`.")
 
@@ -44,7 +45,10 @@ def _read_description(folder: Path) -> Description:
 
 
 def _dense_model(config: Config, folder: Path, weights: bytes) -> torch.nn.Module:
-    """Builds it with the export's own code, and leaves the caller's modules and random generator as they were."""
+    """Build the model with the export's own code, and load its weights.
+
+    The caller's modules and random generator stay as they were.
+    """
     with UserCode(folder / CODE).importable(), torch.random.fork_rng([]):
         model = build_model(config).eval()
     try:
@@ -59,6 +63,15 @@ def _dense_model(config: Config, folder: Path, weights: bytes) -> torch.nn.Modul
 
 
 class Scorer:
+    """Scores Arrow tables with an export. Making one checks and loads the dense model; rows are read as needed.
+
+    Args:
+        folder: A local export that is not a delta.
+
+    Example:
+        >>> Scorer("models/shop").predict(pa.table({"user_id": [7], "item_id": ["a1"]}))["score"]
+    """
+
     def __init__(self, folder: str | Path) -> None:
         folder = Path(folder).absolute()
         description = _read_description(folder)
@@ -73,13 +86,14 @@ class Scorer:
         self._model = _dense_model(config, folder, weights)
 
     def predict(self, samples: pa.Table) -> pa.Table:
-        """A probability for each row."""
+        """Return a table with each row's probability in `score`, and with several labels in `score_LABEL` too."""
         logits = [np.empty((0, len(self.config.data.labels)), np.float32)]
         for records in records_in(samples, self._decoder.columns):
             logits.append(self.logits(self._decoder.decode(records)))
         return pa.table(self.scores(np.concatenate(logits)))
 
     def scores(self, logits: np.ndarray) -> dict[str, np.ndarray]:
+        """Turn logits [samples, labels] into the output columns."""
         if np.isnan(logits).any():
             raise EmbankError("The model gave a score that is not a number. Check the data's dense columns.")
         chances = torch.from_numpy(logits).sigmoid().numpy()
@@ -87,13 +101,13 @@ class Scorer:
 
     @torch.inference_mode()
     def logits(self, batch: Batch, coverage: Coverage | None = None) -> np.ndarray:
-        """Return [samples, labels], and count the batch's ids in `coverage`."""
+        """Return the logits [samples, labels] of a decoded batch, and count its ids in `coverage`."""
         vectors = torch.from_numpy(self._pool(batch.ids, coverage)).split(self._dims[self._table_of].tolist(), dim=1)
         pooled = {feature.key: x.contiguous() for feature, x in zip(self.config.features, vectors, strict=True)}
         return self._model(torch.from_numpy(batch.dense), pooled).float().reshape(len(batch), -1).numpy()
 
     def _pool(self, ids: Jagged, coverage: Coverage | None) -> np.ndarray:
-        """All features' vectors, side by side."""
+        """Return all features' pooled vectors side by side, as [samples, sum of dims]."""
         rows = Distinct.of(ids, self._table_of)
         edges = itertools.pairwise(np.searchsorted(rows.tables, np.arange(len(self._tables) + 1)))
         found = [table.find(rows.ids[a:b]) for table, (a, b) in zip(self._tables, edges, strict=True)]

@@ -31,7 +31,7 @@ class UserCode:
 
     @contextmanager
     def importable(self) -> Iterator[None]:
-        """Puts these modules in the place of the process's own of the same names, until the block ends."""
+        """Put these modules in the place of the process's own of the same names, until the block ends."""
         with _SWAPPING:
             if self in sys.meta_path:
                 yield
@@ -53,7 +53,7 @@ class UserCode:
         return name.partition(".")[0] in self._names
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        """Python calls this for each new module, as it does any finder in `sys.meta_path`."""
+        """Return the spec of one of these modules, or None for any other. Python calls it through `sys.meta_path`."""
         if not self._owns(name):
             return None
         base = self._folder.joinpath(*name.split("."))
@@ -67,7 +67,7 @@ class UserCode:
         return namespace
 
     def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        """Stands for `__import__` in these modules."""
+        """Import as `__import__` does, for an import statement inside these modules."""
         if level or self._owns(name):
             with self.importable():
                 return builtins.__import__(name, globals, locals, fromlist, level)

@@ -44,7 +44,7 @@ class Block:
     """The table's row and column of the first number."""
 
     def read(self, first: int, stop: int) -> torch.Tensor:
-        """The block's own rows from `first` to before `stop`."""
+        """Return the block's own rows from `first` to before `stop`."""
         if not self.layout.is_meta:
             return self.layout[first:stop].detach()
         shape, size = (stop - first, self.layout.shape[1]), self.layout.element_size()
@@ -57,13 +57,15 @@ class Block:
 
 @dataclass(frozen=True)
 class StoredTable:
+    """A saved table, made up of one block or of each rank's."""
+
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
     blocks: list[Block]
 
     def read(self, first: int, stop: int) -> np.ndarray:
-        """The rows from `first` to before `stop`, as float32."""
+        """Return the rows from `first` to before `stop`, as float32."""
         rows = torch.empty(stop - first, self.shape[1])
         for block in self.blocks:
             (top, left), (height, width) = block.corner, block.layout.shape
@@ -74,7 +76,10 @@ class StoredTable:
 
 
 def stored_tables(source: Path, spare: Path) -> Iterator[StoredTable]:
-    """The tables of a checkpoint folder, a safetensors file or a `torch.save` file. `spare` is a scratch folder."""
+    """Yield the tables of a checkpoint folder, a safetensors file or a `torch.save` file.
+
+    `spare` is a scratch folder, for shards that must be decompressed.
+    """
     if source.is_dir():
         yield from _in_checkpoint(source, spare)
         return

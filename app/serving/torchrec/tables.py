@@ -43,7 +43,7 @@ _CHUNK_NUMBERS = 2**23
 
 
 def import_tables(source: Path, out: str, scratch: Path) -> dict[str, dict[str, Any]]:
-    """Writes a Parquet file for each table. Returns the tables' settings, for a config."""
+    """Write a Parquet file for each table in `source`, and return the tables' settings, for a config."""
     refuse_if_taken(out)
     tables: dict[str, dict[str, Any]] = {}
     with staged(out, scratch) as folder, scratch_folder(scratch) as spare:
@@ -80,7 +80,7 @@ def _tables_of(source: Path, spare: Path) -> Iterator[StoredTable]:
 
 
 def _on_disk(path: Path, shape: Sequence[int]) -> torch.Tensor:
-    """A tensor of zeros that lies in a file."""
+    """Return a tensor of zeros that is backed by a file, so that it may be larger than memory."""
     path.unlink(missing_ok=True)
     if not math.prod(shape):
         return torch.zeros(*shape)
@@ -102,7 +102,7 @@ def _write_table(table: StoredTable, source: Path, path: Path) -> None:
 
 
 def export_tables(model: Trained, out: str, prefix: str, scratch: Path) -> None:
-    """A path that ends in .pt gets a state dict, and any other a checkpoint folder.
+    """Write a model's tables for TorchRec: a state dict if `out` ends in .pt, and else a checkpoint folder.
 
     A table without `rows` is numbered anew, and `OUT.ids/NAME.parquet` then has each row's id.
     """
@@ -132,6 +132,7 @@ def export_tables(model: Trained, out: str, prefix: str, scratch: Path) -> None:
 
 
 def _fill(weights: torch.Tensor, folder: Path, description: Description, table: Table, ids: Path | None) -> None:
+    """Copy a table's rows into `weights`: by id, or in file order if their ids go to the file `ids`."""
     at = 0
     schema = pa.schema({"id": pa.string() if table.named else pa.int64(), "row": pa.int64()})
     with pq.ParquetWriter(ids, schema) if ids else nullcontext() as writer:
