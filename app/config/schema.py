@@ -213,7 +213,7 @@ class Config:
             raise InputError(f"The label {label!r} is also an input. Remove it from the inputs.")
         if isinstance(self.data.list_separator, dict):
             inputs = [name for feature in self.features for name in (feature.column, feature.weights) if name]
-            read = [*self.data.labels, *self.data.dense, *inputs]
+            read = [*self.data.labels, *self.data.dense, *inputs, *filter(None, [self.data.group])]
             refuse_unknown_names("data.list_separator", self.data.list_separator, "the columns that are read", read)
         self.train.schedule.check("train.schedule")
         self.eval.check(self.data)

@@ -14,7 +14,7 @@ from ..config.fitted import CELL_RULE
 from ..errors import InputError, suggest
 from ..text.uris import is_uri
 from .decoding.arrays import is_list, is_readable, map_elements
-from .decoding.objects import is_vector, is_weight_map
+from .decoding.objects import is_dense_vector, is_vector, is_weight_map
 
 Role = Literal["ids", "numbers", "weights", "raw"]
 _EXPECTED = {"ids": "integers or strings", "numbers": "numbers", "weights": "numbers"}
@@ -145,6 +145,9 @@ def find_routes(path: str, schema: pa.Schema, columns: Sequence[Column]) -> dict
                 route, kind = next(
                     ((x, outer) for x, outer in found if x == route[:-1] and is_vector(outer)), found[at]
                 )
+            elif column.role == "numbers" and is_dense_vector(kind):
+                route = (*route, "values")
+                kind = dict(found).get(route, kind)
             routes[column.field] = route
             is_object = is_vector(kind) if column.role == "numbers" else is_weight_map(kind)
             if column.role != "raw" and not (is_readable(kind) or is_object):

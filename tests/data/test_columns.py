@@ -2,10 +2,13 @@
 
 import cProfile
 import json
+from pathlib import Path
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 
+from app.api.frames import write_frame
 from app.errors import InputError
 from tests.support.formats import FORMATS, bags_of, read, save
 from tests.support.plain import id_of
@@ -38,6 +41,28 @@ def json_lines(tmp_path, name, cells):
 def test_a_spark_vector_dense_or_sparse_is_all_of_its_numbers(tmp_path, kind, name):
     path = save(rows(v=pa.array(VECTORS, VECTOR)), tmp_path, kind)
     assert read(path, {"dense": [name]}).dense.tolist() == [[0, 0, 1], [4, 5.5, 6], [0, 0, 0], [0, 0, 0], [1, -2, 0]]
+
+
+def read_as(kind, tmp_path, cells, name):
+    """The dense column `name`, where `v` has these objects, in a file or in a pandas frame."""
+    if kind == "pandas":
+        path = Path(write_frame(pd.DataFrame({"y": 1, "id": 1, "v": cells}), str(tmp_path), "data"))
+    else:
+        path = json_lines(tmp_path, "v", cells) if kind == "jsonl" else save(rows(v=cells), tmp_path, kind)
+    return read(path, {"dense": [name]}).dense.tolist()
+
+
+@pytest.mark.parametrize("name", ["v", "v.values"])
+@pytest.mark.parametrize("kind", ["parquet", "orc", "jsonl", "pandas"])
+def test_dense_spark_vectors_need_no_size_or_indices(tmp_path, kind, name):
+    cells = [{"type": 1, "values": [1.0, 2.0]}, None, {"type": 1, "values": [3.0, 4.0]}]
+    assert read_as(kind, tmp_path, cells, name) == [[1, 2], [0, 0], [3, 4]]
+
+
+@pytest.mark.parametrize("others", [{"type": "rgb"}, {"type": 7}, {"type": "rgb", "size": 9}])
+@pytest.mark.parametrize("kind", ["parquet", "jsonl", "pandas"])
+def test_an_object_with_a_type_and_values_of_its_own_is_no_spark_vector(tmp_path, kind, others):
+    assert read_as(kind, tmp_path, [others | {"values": [1.0, 2.0]}], "v.values") == [[1, 2]]
 
 
 @pytest.mark.parametrize("kind", FORMATS)

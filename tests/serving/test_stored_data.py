@@ -13,7 +13,7 @@ from app.serving.batch.evaluation import evaluate
 from app.serving.batch.prediction import predict
 from app.serving.batch.tasks import score_here
 from app.serving.trained import Trained
-from tests.support.clicks import click_config, write_clicks
+from tests.support.clicks import click_config, write, write_clicks
 from tests.support.ranks import train
 
 
@@ -26,6 +26,26 @@ def make_project(folder, *overrides):
 
 def logloss(run, tmp_path):
     return pytest.approx(evaluate(Trained.find(str(run)), None, tmp_path, score_here)["logloss"], abs=1e-5)
+
+
+def test_held_out_rows_leave_out_pretrained_vectors_that_lie_among_the_data(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    write_clicks(data / "train.parquet", 100)
+    vectors = write(data / "a_vectors.parquet", id=[1, 2], embedding=[[0.5] * 4] * 2)
+    settings = f"tables.user.init_from={vectors}", "data.holdout=0.3", f"run.dir={tmp_path}/run"
+    expected = train(click_config(data), *settings).summary.eval["logloss"]
+    assert logloss(tmp_path / "run", tmp_path) == expected
+
+
+def test_a_list_separator_may_be_set_for_the_group_column(tmp_path):
+    data = write(tmp_path / "a.parquet", id=[1, 2, 1, 3], y=[0, 1, 0, 1], user=["a|", "a", "b|", "b"])
+    tree = {
+        "data": {"train": data, "eval": data, "label": "y", "group": "user", "list_separator": {"user": "|"}},
+        "tables": {"t": {"dim": 4, "features": ["id"]}},
+    }
+    expected = train(tree, f"run.dir={tmp_path}/run").summary.eval["grouped_auc"]
+    assert expected is not None  # Unsplit, each group would have one sample.
+    assert evaluate(Trained.find(f"{tmp_path}/run"), None, tmp_path, score_here)["grouped_auc"] == expected
 
 
 @pytest.mark.parametrize("setting", ["data.eval={}/data/ev*.parquet", "data.holdout=0.3"])

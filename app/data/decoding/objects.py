@@ -1,8 +1,9 @@
 """Cells that are objects: Spark ML's vectors, and maps from tags to weights. They may be typed, or text."""
 
 import ast
+import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -39,6 +40,17 @@ def has_vector_fields(names: Iterable[str]) -> bool:
     Spark's JSON leaves out `size` and `indices`, which a dense vector has no use for.
     """
     return {"type", "values"} <= set(names) <= set(_VECTOR.names)
+
+
+def are_vectors(objects: Sequence[dict[str, Any]]) -> bool:
+    """Return whether objects are Spark vectors, and not something else that has a `type` and `values`."""
+    keys = set(itertools.chain.from_iterable(objects))
+    return has_vector_fields(keys) and ("indices" in keys or all(str(x.get("type")) == str(_DENSE) for x in objects))
+
+
+def is_dense_vector(kind: pa.DataType) -> bool:
+    """Return whether a type is that of Spark vectors which were read from JSON, and were all dense."""
+    return pa.types.is_struct(kind := unwrapped(kind)) and has_vector_fields(kind.names) and "indices" not in kind.names
 
 
 def is_vector(kind: pa.DataType) -> bool:
@@ -80,7 +92,7 @@ def expand_vectors(array: pa.Array) -> pa.Array:
 
 def _dense(vectors: pa.Array) -> pa.Array:
     """Return a column of Spark vector structs as lists of all their numbers."""
-    kinds, sizes = (pc.struct_field(vectors, name).fill_null(-1).to_numpy() for name in ("type", "size"))
+    kinds, sizes = (_or_minus_one(pc.struct_field(vectors, name)) for name in ("type", "size"))
     (placed, indices), (counts, values) = (flatten(pc.struct_field(vectors, name)) for name in ("indices", "values"))
     sparse = kinds == _SPARSE
     widths = np.where(sparse, sizes, counts)
@@ -92,12 +104,17 @@ def _dense(vectors: pa.Array) -> pa.Array:
 
     row_of_value = np.repeat(np.arange(len(counts)), counts)
     places = np.arange(len(values)) - offsets_of(counts)[row_of_value]
-    places[sparse[row_of_value]] = indices.fill_null(-1).to_numpy()[np.repeat(sparse, placed)]
+    places[sparse[row_of_value]] = _or_minus_one(indices)[np.repeat(sparse, placed)]
     if (outside := (places < 0) | (places >= widths[row_of_value])).any():
         raise BadValueError(int(row_of_value[outside.argmax()]), _NO_VECTOR)
     numbers = np.zeros(widths.sum())
     numbers[offsets_of(widths)[row_of_value] + places] = values.to_numpy(zero_copy_only=False)
     return nest(widths, pa.array(numbers, from_pandas=True), vectors)
+
+
+def _or_minus_one(integers: pa.Array) -> np.ndarray:
+    """Return the integers with -1 for a null. Arrow infers the null type for a field that no vector has used."""
+    return (integers.cast(pa.int64()) if pa.types.is_null(integers.type) else integers).fill_null(-1).to_numpy()
 
 
 def split_maps(array: pa.Array, in_text: bool = True) -> tuple[pa.Array, pa.Array | None]:

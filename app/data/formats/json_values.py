@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..columns import Column, normalised_name
-from ..decoding.objects import has_vector_fields, numbers_by_key
+from ..decoding.objects import are_vectors, has_vector_fields, numbers_by_key
 from .cells import Reject, to_lists
 
 Object = dict[str, Any]
@@ -51,7 +51,7 @@ class JsonObjects:
 
     def are_vectors(self) -> bool:
         """Return whether the objects have the keys of a Spark vector."""
-        return has_vector_fields(self._spellings)
+        return are_vectors(self._objects)
 
     def _routes(self, name: str) -> Iterator[Route]:
         """Yield each route that a dotted name may mean. A dot may be a part of a key, or lead into an object."""
@@ -76,7 +76,7 @@ def leaf_names(objects: Sequence[Object], depth: int = _DEEPEST) -> list[str]:
     names = []
     for key, values in by_key.items():
         inner = list(_objects_in(values)) if depth else []
-        whole = not inner or JsonObjects(inner).are_vectors() or are_maps(inner)
+        whole = not inner or are_vectors(inner) or are_maps(inner)
         names += [key] if whole else [f"{key}.{name}" for name in leaf_names(inner, depth - 1)] or [key]
     return names
 

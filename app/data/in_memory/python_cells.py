@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ..columns import unreadable_field
-from ..decoding.objects import has_vector_fields
+from ..decoding.objects import are_vectors
 from ..formats.json_values import are_maps
 
 ArrowColumn = tuple[pa.Field, pa.Array | pa.ChunkedArray]
@@ -82,7 +82,7 @@ def _convert_dicts(name: str, cells: Sequence[dict[str, Any] | None], first_row:
         if are_maps(dicts):
             return columns
     else:
-        if has_vector_fields(keys):  # A dense vector may leave out the fields that it has no use for.
+        if are_vectors(dicts):  # A dense vector may leave out the fields that it has no use for.
             cells = [cell and {"size": None, "indices": None} | cell for cell in cells]
         with suppress(*CONVERSION_ERRORS):
             return [arrow_column(name, pa.array(cells, from_pandas=True))]
