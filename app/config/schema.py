@@ -15,6 +15,7 @@ from .sparse import SparseConfig
 from .storage import StorageConfig
 from .tables import EmbeddingConfig, Feature, RowType, TableConfig
 
+_MOST_MICRO_BATCHES = 65_536
 _MOST_ANSWER_SECONDS = 600
 
 
@@ -41,7 +42,10 @@ class TrainConfig:
 
     batch_size: int = setting("Samples per step, over all workers.", 2048, least=1)
     accumulation_steps: int = setting(
-        "Micro-batches per worker per step, at the most workers.", 1, least=1, most=65_536
+        "Micro-batches per worker per step, at the most workers.", 1, least=1, most=_MOST_MICRO_BATCHES
+    )
+    micro_batch_size: int | None = setting(
+        "In place of `accumulation_steps`: samples in a micro-batch. A step's last one may be short.", None, least=1
     )
     epochs: int = setting("Passes over the data.", 1, least=1)
     max_steps: int | None = setting("Stop after this many steps, if the epochs last longer.", None, least=1)
@@ -54,9 +58,17 @@ class TrainConfig:
     autocast: bool = setting("Run the dense model under bfloat16 autocast.", False)
     compile: bool = setting("Run the dense model through `torch.compile`.", False)
     wire_dtype: RowType = setting(
-        "How pooled vectors travel between ranks. With 16 bits, their gradients travel as bfloat16.", "float32"
+        "How vectors and rows travel between ranks. With 16 bits, their gradients travel as bfloat16.", "float32"
     )
     schedule: Schedule = field(default_factory=Schedule)
+
+    def __post_init__(self) -> None:
+        if self.micro_batch_size and self.accumulation_steps > 1:
+            raise InputError("train.micro_batch_size and train.accumulation_steps both cut a step. Remove one of them.")
+        if self.micro_batch_size and self.batch_size > _MOST_MICRO_BATCHES * self.micro_batch_size:
+            raise InputError(
+                f"train.micro_batch_size cuts a step into over {_MOST_MICRO_BATCHES:,} micro-batches. Raise it."
+            )
 
     def steps(self, samples: int) -> int:
         """Return how many steps the run takes, with this many samples in an epoch."""
@@ -238,6 +250,8 @@ class Config:
     @property
     def micro_batches(self) -> int:
         """How many micro-batches a step has over all workers. It stays the same when workers are lost."""
+        if self.train.micro_batch_size:
+            return -(-self.train.batch_size // self.train.micro_batch_size)
         return self.cluster.max_workers * self.train.accumulation_steps
 
     @property

@@ -24,6 +24,11 @@ class TableConfig:
     sharding: Literal["auto", "table_wise", "row_wise", "table_row_wise", "replicated"] = setting(
         "Whole on one shard, split by id over all shards or over one host's, or copied to every worker.", "auto"
     )
+    exchange: Literal["auto", "pooled", "rows"] = setting(
+        "What travels between ranks: pooled vectors in each micro-batch, or distinct rows once a step. `auto` takes "
+        "the fewer bytes.",
+        "auto",
+    )
     rows: int | None = setting(
         "Ids run from 0 to `rows - 1`. Without it, any id gets its own row.", None, least=1, below=2**63
     )

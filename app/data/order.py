@@ -86,10 +86,17 @@ class MicroBatchLayout:
     @staticmethod
     def of(samples: int, micro_batches: int, trainers: int, shard_actors: int = 0) -> "MicroBatchLayout":
         """Divide a step's samples evenly into `micro_batches` in all. Shard actors get no samples."""
-        sizes = np.zeros(-(-micro_batches // trainers) * trainers, np.int64)
-        sizes[:micro_batches] = samples // micro_batches
-        sizes[: samples % micro_batches] += 1
-        rounds = np.pad(sizes.reshape(-1, trainers), [(0, 0), (0, shard_actors)])
+        sizes = samples // micro_batches + (np.arange(micro_batches) < samples % micro_batches)
+        return MicroBatchLayout._dealt(sizes, trainers, shard_actors)
+
+    @staticmethod
+    def of_size(samples: int, size: int, trainers: int, shard_actors: int = 0) -> "MicroBatchLayout":
+        """Cut a step's samples into micro-batches of `size`, the last of which may be short."""
+        return MicroBatchLayout._dealt(np.minimum(samples - np.arange(0, samples, size), size), trainers, shard_actors)
+
+    @staticmethod
+    def _dealt(sizes: np.ndarray, trainers: int, shard_actors: int) -> "MicroBatchLayout":
+        rounds = np.pad(np.pad(sizes, (0, -len(sizes) % trainers)).reshape(-1, trainers), [(0, 0), (0, shard_actors)])
         return MicroBatchLayout(rounds[rounds.any(axis=1)])
 
     @property

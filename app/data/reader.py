@@ -114,12 +114,16 @@ class Reader:
                     positions.append(filled + held)
                     at += len(rows)
                     filled += len(rows)
-                layout = MicroBatchLayout.of(
-                    size, self._config.micro_batches, self._trainers, self._config.cluster.shard_actors
-                )
+                layout = self._layout(size)
                 batch = self._deal(Batch.concat(parts), np.concatenate(positions), layout)
                 weight = self._total_weight(batch) if batch.weights.shape[1] else size
                 yield LocalBatch(self._first + step, layout, batch, weight)
+
+    def _layout(self, samples: int) -> MicroBatchLayout:
+        ranks = self._trainers, self._config.cluster.shard_actors
+        if size := self._config.train.micro_batch_size:
+            return MicroBatchLayout.of_size(samples, size, *ranks)
+        return MicroBatchLayout.of(samples, self._config.micro_batches, *ranks)
 
     def _total_weight(self, batch: Batch) -> float:
         return self._process_group.all_reduce(torch.tensor([batch.weights.sum(dtype=np.float64)])).item()

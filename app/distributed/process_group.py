@@ -142,6 +142,13 @@ class ProcessGroup:
         received[self.rank] = own
         return received
 
+    def all_to_all_single(self, outgoing: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
+        """Send `sent[r]` rows of a tensor to each rank `r` in turn. Return the `received[r]` rows of each, joined."""
+        outbox = self._carried(outgoing)
+        inbox = outbox.new_empty(sum(received), *outbox.shape[1:])
+        self._run("alltoall_base", inbox, outbox, list(received), list(sent))
+        return inbox.to(outgoing.device)
+
     def all_gather_object(self, value: Any) -> list[Any]:
         """Every rank's small JSON value, on every rank."""
         message = [np.frombuffer(json.dumps(value).encode(), np.uint8)]

@@ -5,9 +5,9 @@ and each kernel call.
 """
 
 import bisect
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from ..storage.layout import RowLayout
 from .optimizers import row_layout
 from .slots import MAX_SLOTS
 
+Exchange = Literal["pooled", "rows", "none"]
+"""What travels between a shard and the ranks with samples. For replicated tables, nothing does."""
 _STEPS_RESERVED = 2.5
 
 
@@ -29,9 +31,13 @@ class Bank:
     layout: RowLayout
     embedding: EmbeddingConfig
     frozen: bool
-    replicated: bool
+    exchange: Exchange
     expire_after_steps: int | None
     features: list[Feature]
+
+    @property
+    def replicated(self) -> bool:
+        return self.exchange == "none"
 
     @property
     def tables(self) -> np.ndarray:
@@ -68,16 +74,16 @@ class Reuse:
     rows: np.ndarray
 
 
-def banks_of(config: SparseConfig, replicated: Collection[int] = ()) -> list[Bank]:
-    """Group all features into banks. `replicated` has the numbers of the replicated tables."""
-    features: dict[tuple[int, EmbeddingConfig, bool, bool, int | None], list[Feature]] = {}
+def banks_of(config: SparseConfig, exchanges: Sequence[Exchange] = ()) -> list[Bank]:
+    """Group the config's features into banks. `exchanges` has each table's, and by default all are pooled."""
+    features: dict[tuple[int, EmbeddingConfig, bool, Exchange, int | None], list[Feature]] = {}
     for feature in config.features:
-        table = feature.table
-        key = table.dim, config.embedding_of(table), table.frozen, feature.table_number in replicated
-        features.setdefault((*key, table.expire_after_steps), []).append(feature)
+        table, exchange = feature.table, exchanges[feature.table_number] if exchanges else "pooled"
+        key = table.dim, config.embedding_of(table), table.frozen, exchange, table.expire_after_steps
+        features.setdefault(key, []).append(feature)
     return [
-        Bank(row_layout(embedding, dim, frozen), embedding, frozen, copied, lifetime, members)
-        for (dim, embedding, frozen, copied, lifetime), members in features.items()
+        Bank(row_layout(embedding, dim, frozen), embedding, frozen, exchange, lifetime, members)
+        for (dim, embedding, frozen, exchange, lifetime), members in features.items()
     ]
 
 

@@ -34,25 +34,44 @@ class Lookup:
         self._backend, self._host_offsets = backend, bags.ids.offsets
         self.admitted: np.ndarray | None = None
         """Which of the distinct rows are trained, if not all."""
+        self._uses: np.ndarray | None = None
         upload = backend.streams.ids.upload
         self._offsets, self._row_of_id = upload(self._host_offsets), upload(bags.rows.row_of_id)
         self._weights = None if bags.ids.weights is None else upload(bags.ids.weights)
 
     @staticmethod
+    def of_rows(backend: TorchBackend, rows: Distinct, features: int, uses: np.ndarray | None = None) -> "Lookup":
+        """Return a lookup without bags, for `gather` and `scatter_add` along `rows.row_of_id`.
+
+        `uses` says how many ids each entry of `row_of_id` stands for, if not one.
+        """
+        lookup = Lookup(backend, RoutedBags(Jagged(np.empty((0, features), np.int32), rows.ids[:0], None), rows))
+        lookup._uses = uses
+        return lookup
+
+    @staticmethod
     def of_union(backend: TorchBackend, parts: Sequence["Lookup"]) -> "Lookup":
-        """Return a lookup that has all of the parts' rows, and no bags. See `add_gradients`."""
+        """Return a lookup that has all of the parts' rows, and no bags. Its `row_of_id` has theirs, end to end."""
         rows = Distinct.union([part.rows.tables for part in parts], [part.rows.ids for part in parts])
-        no_bags = Jagged(np.empty((0, len(parts[0].ids_by_feature)), np.int32), rows.ids[:0], None)
-        union = Lookup(backend, RoutedBags(no_bags, rows))
+        union = Lookup.of_rows(backend, rows, len(parts[0].ids_by_feature))
         if any(part.admitted is not None for part in parts):
             admitted = [np.ones(len(x.rows), bool) if x.admitted is None else x.admitted for x in parts]
             union.admitted = np.bincount(rows.row_of_id, np.concatenate(admitted), len(rows)) > 0
         return union
 
-    def add_gradients(self, parts: Sequence["Lookup"]) -> None:
-        """Add up the gradients of the parts that this is the union of."""
-        for part, places in zip(parts, self._row_of_id.split([len(part.rows) for part in parts]), strict=True):
-            self.gradients.index_add_(0, places, part.gradients)
+    def uses(self) -> np.ndarray:
+        """Return how many of the step's ids name each distinct row."""
+        return np.bincount(self.rows.row_of_id, self._uses, len(self.rows)).astype(np.int64)
+
+    def gather(self) -> Tensor:
+        """Return the row of each entry of `row_of_id`: [entries, dim]."""
+        rows, indices = self._pooled_from
+        return rows.index_select(0, indices)
+
+    def scatter_add(self, gradients: Tensor) -> None:
+        """Add a gradient for each entry of `row_of_id` to that of its row, in order."""
+        one_each = torch.arange(len(gradients) + 1, device=gradients.device)
+        self._backend.accumulate(self.gradients, DeviceBags(one_each, self._row_of_id, None), gradients)
 
     def zero_grad(self) -> None:
         vars(self).pop("gradients", None)
@@ -69,6 +88,10 @@ class Lookup:
         upload = self._backend.streams.rows.upload
         self._source, self.slots, self.device_slots = source, slots, upload(slots)
 
+    def resolve_in_order(self, rows: Tensor) -> None:
+        """Take copies of the step's distinct rows, in their order, in place of slots in the cache."""
+        self._source, self._pooled_from = rows, (rows, self._row_of_id)
+
     @cached_property
     def _pooled_from(self) -> tuple[Tensor, Tensor]:
         """Rows, and each id's among them. 16-bit rows are widened when the step's turn comes and they are final."""
@@ -79,7 +102,7 @@ class Lookup:
     @cached_property
     def gradients(self) -> Tensor:
         """Each distinct row's gradient, summed over the step so far."""
-        return self._source.new_zeros(len(self.slots), self._source.shape[1], dtype=torch.float32)
+        return self._source.new_zeros(len(self.rows), self._source.shape[1], dtype=torch.float32)
 
     @cached_property
     def trained_rows(self) -> TrainedRows:
@@ -92,7 +115,7 @@ class Lookup:
     def pool(self, start: int, stop: int) -> Tensor:
         """Return the sums of these samples' bags: [samples, features, dim]."""
         shape = (stop - start, len(self.ids_by_feature), self._source.shape[1])
-        if not len(self.slots):
+        if not len(self.rows):
             return self._source.new_zeros(shape, dtype=torch.float32)
         rows, indices = self._pooled_from
         return self._backend.pool(rows, self._bags(start, stop, indices)).view(shape)

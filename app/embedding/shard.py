@@ -30,7 +30,8 @@ from .lookup import Lookup
 from .optimizers import Update
 from .snapshot import Snapshot
 
-_OF_A_STEP = ("lookups", "cache_hits", "cache_misses", "evictions", "host_cache_hits", "host_cache_misses")
+_BY_SAMPLES = ("lookups", "sent_bytes")  # Counted for a rank's samples, also in tables of which it has no rows.
+_OF_A_STEP = (*_BY_SAMPLES, "cache_hits", "cache_misses", "evictions", "host_cache_hits", "host_cache_misses")
 COUNTERS = ("rows", *_OF_A_STEP, "ssd_read_bytes", "ssd_write_bytes")
 _LOADERS = 2  # One keeps the disk busy while the other checks and copies what it has read.
 _LOAD_AT_ONCE = 16  # So few rows are not worth a thread's waking.
@@ -198,7 +199,7 @@ class Shard:
             rows, steps = lookup.rows, cache.tier.steps[lookup.slots]
             without_row = cache.is_absent(steps)
             admitted = np.ones(len(rows), bool) if lookup.admitted is None else lookup.admitted
-            stale, counts = without_row & (steps != UNTRAINED), np.bincount(rows.row_of_id) if guarded else steps
+            stale, counts = without_row & (steps != UNTRAINED), lookup.uses() if guarded else steps
             for table in guarded:
                 asking = np.flatnonzero(without_row & (rows.tables == table))
                 stale[asking] = True
@@ -263,7 +264,7 @@ class Shard:
 
     def counters(self) -> np.ndarray:
         """Return the totals so far: [COUNTERS, tables]."""
-        counts = {name: x if name == "lookups" else x * self._own_tables for name, x in self._counts.items()}
+        counts = {name: x if name in _BY_SAMPLES else x * self._own_tables for name, x in self._counts.items()}
         counts["rows"] = sum((cache.row_counter.rows for cache in self.own_caches), np.zeros_like(counts["lookups"]))
         counts["ssd_read_bytes"] = np.sum([cache.store.read_bytes for cache in self.caches], axis=0)
         counts["ssd_write_bytes"] = np.sum([cache.store.write_bytes for cache in self.caches], axis=0)

@@ -16,6 +16,8 @@ from ..models.pooled import Pooled
 from ..sharding.input_dist import InputDist
 from ..sharding.output_dist import OutputDist
 from ..sharding.plan import ShardingPlan
+from ..sharding.row_exchange import RowExchange, RowRequests, fetch_rows, return_gradients
+from ..sharding.wire import Wire
 from .step import SparseStep
 
 
@@ -33,7 +35,7 @@ class SparseEngine:
     def __init__(
         self, plan: ShardingPlan, shard: Shard, process_group: ProcessGroup, replicas: ProcessGroup | None
     ) -> None:
-        self.plan, self.shard = plan, shard
+        self.plan, self.shard, self._process_group = plan, shard, process_group
         self._rank, self._replicas, self._streams = process_group.rank, replicas, shard.backend.streams
         device, features = shard.backend.device, plan.config.features
         self._input_dist = InputDist(plan, process_group.rank)
@@ -55,13 +57,24 @@ class SparseEngine:
 
     def route(self, step: SparseStep, process_group: ProcessGroup) -> None:
         """Send each id to its shard, over the calling thread's process group."""
-        routed = self._input_dist.route(step.ids, step.layout, process_group)
-        step.lookups = [Lookup(self.shard.backend, bags) for bags in routed]
+        routed, step.sent_bytes = self._input_dist.route(step.ids, step.layout, process_group)
+        backend, step.lookups = self.shard.backend, []
+        for number, (cache, bags) in enumerate(zip(self.shard.caches, routed, strict=True)):
+            if isinstance(bags, RowRequests):
+                wire = Wire.for_rows(self.plan.config, cache.bank.layout.dtype)
+                exchange = step.row_exchanges[number] = RowExchange(backend, bags, len(cache.bank.features), wire)
+                step.lookups.append(exchange.served)
+            else:
+                step.lookups.append(Lookup(backend, bags))
         step.ready.append(self._streams.ids.record_event())
 
     def prefetch(self, step: SparseStep) -> None:
         """Pin the step's rows in the cache, and start to read those that are missing."""
         step.prefetched = self.shard.prefetch(step.number, step.lookups)
+        counts = step.prefetched.counts
+        counts["sent_bytes"] += step.sent_bytes
+        for number, exchange in step.row_exchanges.items():
+            np.add.at(counts["lookups"], self.plan.banks[number].tables, exchange.local.ids_by_feature)
         step.ready.append(self._streams.rows.record_event())
 
     def look_up(self, step: SparseStep, first_values: bool = False) -> None:
@@ -82,9 +95,12 @@ class SparseEngine:
 
     def pool(self, step: SparseStep, micro_batch: int) -> list[Tensor]:
         """Return the sums of this rank's bags in a micro-batch: [samples, features, dim] for each bank."""
+        if not step.has_fetched_rows:
+            fetch_rows(list(step.row_exchanges.values()), self._process_group)
+            step.has_fetched_rows = True
         partial = [
             lookup.pool(*self._samples(bank, step, micro_batch))
-            for bank, lookup in zip(self.plan.banks, step.lookups, strict=True)
+            for bank, lookup in zip(self.plan.banks, step.pooling, strict=True)
         ]
         return self._output_dist.forward(partial, step.layout.sizes[micro_batch].tolist())
 
@@ -109,14 +125,17 @@ class SparseEngine:
             for bank, own in zip(self.plan.banks, gradients, strict=True)
         ]
         arrived = self._output_dist.backward(whole, sizes)
-        for bank, lookup, gradient in zip(self.plan.banks, step.lookups, arrived, strict=True):
+        for bank, lookup, gradient in zip(self.plan.banks, step.pooling, arrived, strict=True):
             if not bank.frozen:
                 lookup.accumulate(*self._samples(bank, step, micro_batch), gradient)
 
     def merge(self, parts: Sequence[SparseStep]) -> SparseStep:
         """Return one step with the rows of several that were begun and released, pinned, and their summed gradients."""
+        for part in parts:
+            self._return_gradients(part)
         by_bank = list(zip(*(part.lookups for part in parts), strict=True))
         whole = replace(parts[-1], lookups=[Lookup.of_union(self.shard.backend, same) for same in by_bank])
+        whole.row_exchanges, whole.sent_bytes = {}, 0
         whole.ready = [self._streams.ids.record_event()]
         self.prefetch(whole)
         assert whole.prefetched is not None
@@ -125,19 +144,22 @@ class SparseEngine:
         self.begin(whole, count=False)
         for bank, lookup, same in zip(self.plan.banks, whole.lookups, by_bank, strict=True):
             if not bank.frozen:
-                lookup.add_gradients(same)
+                lookup.scatter_add(torch.cat([part.gradients for part in same]))
         return whole
 
     def keep_only(self, step: SparseStep, micro_batches: Sequence[int]) -> None:
         """Leave the rows that none of these micro-batches uses out of the step's update."""
-        for bank, lookup in self._trained(step):
-            used = lookup.rows_used_by(self._samples(bank, step, micro_batch) for micro_batch in micro_batches)
-            if bank.replicated and self._replicas:
+        for number, (bank, lookup, bags) in enumerate(zip(self.plan.banks, step.lookups, step.pooling, strict=True)):
+            used = bags.rows_used_by(self._samples(bank, step, micro_batch) for micro_batch in micro_batches)
+            if number in step.row_exchanges:
+                used = step.row_exchanges[number].on_shard(used, self._process_group)
+            elif bank.replicated and self._replicas:
                 used = self._replicas.all_reduce(torch.from_numpy(used.astype(np.int32))).numpy() > 0
             lookup.admitted = used if lookup.admitted is None else used & lookup.admitted
 
     def reduce(self, step: SparseStep) -> None:
-        """Sum the gradients of replicated rows over the ranks that have copies."""
+        """Return the gradients of exchanged rows to their shards, and sum those of replicated rows over the copies."""
+        self._return_gradients(step)
         copies = [lookup.gradients.view(-1) for bank, lookup in self._trained(step) if bank.replicated]
         if copies and self._replicas:
             totals = self._replicas.all_reduce(torch.cat(copies))
@@ -159,12 +181,16 @@ class SparseEngine:
         if step.prefetched and not step.prefetched.released.done():
             self.shard.release(step.prefetched)
 
+    def _return_gradients(self, step: SparseStep) -> None:
+        trained = [exchange for number, exchange in step.row_exchanges.items() if not self.plan.banks[number].frozen]
+        return_gradients(trained, self._process_group)
+
     def _trained(self, step: SparseStep) -> list[tuple[Bank, Lookup]]:
         return [(bank, lookup) for bank, lookup in zip(self.plan.banks, step.lookups, strict=True) if not bank.frozen]
 
     def _samples(self, bank: Bank, step: SparseStep, micro_batch: int) -> tuple[int, int]:
-        """Return the micro-batch's range in a bank's lookup. A replicated bank has this rank's samples alone."""
-        if bank.replicated:
+        """Return the micro-batch's range in a bank's lookup. Unless vectors travel, that has this rank's alone."""
+        if bank.exchange != "pooled":
             return step.layout.range_in_local_batch(micro_batch, self._rank)
         return step.layout.range_in_step(micro_batch)
 

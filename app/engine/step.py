@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 from torch import Tensor
 
 from ..data.batch import Jagged
 from ..data.order import MicroBatchLayout
 from ..embedding.lookup import Lookup
 from ..embedding.shard import Prefetched
+from ..sharding.row_exchange import RowExchange
 from ..system.streams import Event
 
 
@@ -26,7 +28,17 @@ class SparseStep:
     """Computation waits for these: one from each stage that copies to the device."""
     lookups: list[Lookup] = field(default_factory=list)
     """For each bank, the bags of all ranks that this rank's shard serves."""
+    row_exchanges: dict[int, RowExchange] = field(default_factory=dict)
+    """By the number of each bank whose rows travel. Its entry in `lookups` then has rows, but no bags."""
+    has_fetched_rows: bool = False
+    sent_bytes: np.ndarray | int = 0
+    """What this rank's samples put on the wire: [tables]."""
     prefetched: Prefetched | None = None
+
+    @property
+    def pooling(self) -> list[Lookup]:
+        """For each bank, the lookup that has the bags."""
+        return [self.row_exchanges[i].local if i in self.row_exchanges else x for i, x in enumerate(self.lookups)]
 
     @property
     def num_micro_batches(self) -> int:

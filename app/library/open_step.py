@@ -91,7 +91,7 @@ class OpenStep(ABC):
             return self.discard("zero_grad()")
         for micro_batch in self._micro_batches:
             micro_batch.unsent, micro_batch.has_gradient = [], False
-            for lookup in micro_batch.step.lookups:
+            for lookup in micro_batch.step.pooling:
                 lookup.zero_grad()
 
     def discard(self, cause: str) -> None:

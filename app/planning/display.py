@@ -3,6 +3,7 @@
 from typing import Any
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from ..text.sizes import format_size
@@ -10,7 +11,7 @@ from ..text.tables import make_table, percent, rank_span
 
 
 def print_plan(report: dict[str, Any]) -> None:
-    """Print the result of `plan_run` as two tables and a few lines of advice."""
+    """Print the result of `plan_run` as tables and a few lines of advice."""
     sizes = make_table(["table", "placement"], ["row", "rows", "disk", "SSD", "cache", "hit rate"])
     rates = make_table(["hit rate by cache size"], [format_size(point["cache_size"]) for point in report["hit_rates"]])
     for name, table in report["tables"].items():
@@ -34,4 +35,15 @@ def print_plan(report: dict[str, Any]) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     console.width = console.width if console.is_terminal else 200
     console.print(sizes, "", rates, "", sep="\n")
+    if any(table["exchange_bytes"]["pooled"] for table in report["tables"].values()):
+        console.print(_exchanges(report["tables"]), "", sep="\n")
     console.print(*lines, sep="\n", soft_wrap=True)
+
+
+def _exchanges(tables: dict[str, Any]) -> Table:
+    """Return the bytes a sample that each table's two exchanges would take, and the one that it has."""
+    shown = make_table(["bytes a sample between ranks", "exchange"], ["pooled", "rows"])
+    for name, table in tables.items():
+        exchange = "replicated" if table["sharding"] == "replicated" else table["exchange"]
+        shown.add_row(Text(name), exchange, *(f"{table['exchange_bytes'][kind]:,}" for kind in ("pooled", "rows")))
+    return shown

@@ -5,6 +5,7 @@ import numpy as np
 from ..config import Config
 from ..embedding.optimizers import row_layout
 from ..sharding.plan import ShardingPlan, TablePlacement, Topology
+from .exchanges import bytes_per_sample, with_exchanges
 from .profile import Profile
 
 # Work is counted in numbers looked up. Each of a row's numbers costs about this many to:
@@ -51,7 +52,7 @@ class Costs:
 
 
 def make_plan(config: Config, topology: Topology, profile: Profile) -> ShardingPlan:
-    """Choose a sharding type and ranks for every table.
+    """Choose a sharding type and ranks for every table, and then its exchange.
 
     It splits more and more of the `auto` tables, and keeps the plan whose busiest shard has least to do. The same
     arguments give the same plan, so every rank may work it out for itself.
@@ -93,6 +94,7 @@ def make_plan(config: Config, topology: Topology, profile: Profile) -> ShardingP
 
     thresholds = {int((sizes > above).sum()): above for above in _SPLIT_ABOVE}
     plans = map(arrange, thresholds.values())
-    return ShardingPlan(
-        config.sparse, topology, min(plans, key=lambda places: costs.loads(places).max(axis=0) @ weights)
-    )
+    places = min(plans, key=lambda places: costs.loads(places).max(axis=0) @ weights)
+    plan = ShardingPlan(config.sparse, topology, places)
+    traffic = bytes_per_sample(plan, profile, config.train.batch_size)
+    return with_exchanges(plan, [round(table["rows"]) < round(table["pooled"]) for table in traffic])

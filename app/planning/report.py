@@ -11,11 +11,12 @@ from ..data.dataset import open_dataset
 from ..data.listing.overlap import list_training_files, pretrained_locations
 from ..errors import InputError
 from ..text.sizes import format_size, parse_size
+from .exchanges import bytes_per_sample
 from .fit import find_shortfalls
 from .forecast import Forecast, Traffic
 from .machines import Machine, cache_sizes, like_this_machine, most_cache
 from .placement import Costs, make_plan
-from .profile import SAMPLE_IDS, take_profile
+from .profile import SAMPLE_IDS, Profile, take_profile
 from .replay import Replay
 
 VERSION = 1
@@ -41,19 +42,20 @@ def plan_run(config: Config, hosts: int = 1) -> dict[str, Any]:
         config, list_training_files(config.data, config.run_dir, pretrained_locations(config.tables))
     )
     config, groups, pretrained = dataset.config, dataset.train, dataset.pretrained
-    profile = take_profile(config, groups, pretrained)
+    profile = of_training = take_profile(config, groups, pretrained)
     plan = make_plan(config, topology, profile)  # From the sample that `embank train` takes.
     if profile.sampled < profile.samples:
         profile = take_profile(config, groups, pretrained, _CLOSER_LOOK * SAMPLE_IDS)
     forecast = Forecast(config, plan, profile)
-    report = _describe(forecast, Replay(forecast, groups, len(_REPLAYED_CURVE) + 1), machines, _REPLAYED_CURVE)
+    replay = Replay(forecast, groups, len(_REPLAYED_CURVE) + 1)
+    report = _describe(forecast, replay, machines, _REPLAYED_CURVE, of_training)
     certain, likely = find_shortfalls(forecast, machines, saved_bytes=0)
     return report | {"fits": not certain, "advice": (certain or likely)[:1] or [_advice(report)]}
 
 
 def outlook_of(forecast: Forecast, machines: Sequence[Machine]) -> dict[str, Any]:
     """Return a quicker report for a run that is starting on these machines: no replay, `fits` or `advice`."""
-    return _describe(forecast, _NoReplay(forecast), machines, _FORECAST_CURVE)
+    return _describe(forecast, _NoReplay(forecast), machines, _FORECAST_CURVE, forecast.profile)
 
 
 class _NoReplay:
@@ -70,9 +72,16 @@ class _NoReplay:
 
 
 def _describe(
-    forecast: Forecast, replay: Replay | _NoReplay, machines: Sequence[Machine], curve: Sequence[float]
+    forecast: Forecast,
+    replay: Replay | _NoReplay,
+    machines: Sequence[Machine],
+    curve: Sequence[float],
+    exchange_profile: Profile,
 ) -> dict[str, Any]:
-    """Build the report. `curve` has the cache sizes to try, as fractions of the fullest shard's rows."""
+    """Build the report. `curve` has the cache sizes to try, as fractions of the fullest shard's rows.
+
+    `exchange_profile` is the one by which the exchanges were chosen, so that their bytes agree with the choice.
+    """
     plan, ranks = forecast.plan, range(forecast.plan.ranks)
     sizes, rows = cache_sizes(plan.config.storage, machines), forecast.rows(replay.used)
     traffic = [replay.traffic(rank, sizes[rank].device) for rank in ranks]
@@ -80,6 +89,7 @@ def _describe(
     ssd = np.array([forecast.ssd_bytes(rank, below[rank]) for rank in ranks])  # [ranks, tables]
     cached = np.sum([part.cached_rows for part in traffic], axis=0) * forecast.row_bytes
     work = Costs(forecast.config, plan.topology, forecast.profile).loads(plan.places)
+    exchanges = bytes_per_sample(plan, exchange_profile, forecast.config.train.batch_size)
     *table_rates, all_rates = _hit_rates(forecast, replay, traffic, curve)
     return {
         "version": VERSION,
@@ -95,6 +105,8 @@ def _describe(
             name: {
                 "sharding": plan.places[i].sharding,
                 "ranks": list(plan.places[i].ranks),
+                "exchange": plan.places[i].exchange,
+                "exchange_bytes": {name: round(size) for name, size in exchanges[i].items()},
                 "row_bytes": int(forecast.row_bytes[i]),
                 "resident_bytes": int(forecast.whole_bytes[i] - forecast.record_bytes[i]),
                 "rows": round(rows[i]),

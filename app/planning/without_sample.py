@@ -4,6 +4,7 @@ from collections import Counter
 
 from ..config import SparseConfig, TableConfig
 from ..sharding.plan import ShardingPlan, TablePlacement, Topology
+from .exchanges import with_exchanges
 from .placement import MOST_COPIED_BYTES
 
 _UNKNOWN_BYTES = 2**30  # What a table without `rows` counts as, when hosts or shards are chosen.
@@ -14,6 +15,7 @@ def plan_without_sample(config: SparseConfig, topology: Topology) -> ShardingPla
 
     With `sharding: auto`, a tiny table is replicated, one that is at most a shard's fair share stays whole, and the
     rest are split by row. That includes every table without `rows`, since it may grow to any size.
+    With `exchange: auto`, a split table exchanges rows, whose traffic does not grow with the ranks.
     """
     ranks, sizes = tuple(topology.shards), {name: _bytes_of(table) for name, table in config.tables.items()}
     fair_share = sum(filter(None, sizes.values())) / len(ranks)
@@ -34,7 +36,8 @@ def plan_without_sample(config: SparseConfig, topology: Topology) -> ShardingPla
         chosen = min(choices.get(sharding, [ranks]), key=lambda group: max(load[rank] for rank in group))
         load.update(dict.fromkeys(chosen, (size or _UNKNOWN_BYTES) // len(chosen) + 1))
         places[name] = TablePlacement(sharding, chosen)
-    return ShardingPlan(config, topology, [places[name] for name in config.tables])
+    plan = ShardingPlan(config, topology, [places[name] for name in config.tables])
+    return with_exchanges(plan, [len(place.ranks) > 1 for place in plan.places])
 
 
 def _bytes_of(table: TableConfig) -> int | None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..distributed.process_group import ProcessGroup
 from .host_relay import HostRelay
 from .plan import ShardingPlan
+from .wire import Wire
 
 
 class OutputDist:
@@ -24,9 +25,8 @@ class OutputDist:
 
     def __init__(self, plan: ShardingPlan, process_group: ProcessGroup, device: torch.device) -> None:
         self._process_group, rank = process_group, process_group.rank
-        self._wire = getattr(torch, plan.config.wire_dtype)
-        self._wire_back = torch.float32 if self._wire == torch.float32 else torch.bfloat16  # float16 would underflow.
-        self._travelling = [i for i, bank in enumerate(plan.banks) if not bank.replicated and process_group.size > 1]
+        self._wire, self._wire_back = Wire.for_vectors(plan.config)
+        self._travelling = [i for i, bank in enumerate(plan.banks) if bank.exchange == "pooled" and plan.ranks > 1]
         banks = [plan.banks[i] for i in self._travelling]
         self._shapes = [(len(bank.features), bank.layout.dim) for bank in banks]
         self._relay = relay = HostRelay(plan, banks, process_group, device)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -47,6 +48,8 @@ class TablePlacement:
 
     sharding: str
     ranks: tuple[int, ...]
+    exchange: Literal["pooled", "rows"] = "pooled"
+    """It means nothing for a replicated table, which takes part in neither."""
 
     @property
     def replicated(self) -> bool:
@@ -75,7 +78,9 @@ class ShardingPlan:
     @cached_property
     def banks(self) -> list[Bank]:
         """The banks of all tables, on whichever ranks they are."""
-        return banks_of(self.config, {table for table, place in enumerate(self.places) if place.replicated})
+        if self.ranks == 1:  # Nothing travels, so every table is pooled where it lies.
+            return banks_of(self.config)
+        return banks_of(self.config, ["none" if place.replicated else place.exchange for place in self.places])
 
     def holds(self, rank: int, table: int) -> bool:
         """Return whether this rank has any rows of this table."""

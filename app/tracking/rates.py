@@ -52,5 +52,5 @@ def _tables(then: Progress, now: Progress) -> Iterator[Reading]:
             if (rate := hit_rate(recent, tier)) is not None:
                 yield Reading("table", table, f"{tier}hit_rate", rate)
         yield Reading("table", table, "lookups_per_second", recent["lookups"] / (now.seconds - then.seconds))
-        for counter in ("cache_misses", "evictions", "rows", "ssd_read_bytes", "ssd_write_bytes"):
+        for counter in ("cache_misses", "evictions", "rows", "ssd_read_bytes", "ssd_write_bytes", "sent_bytes"):
             yield Reading("table", table, counter, totals[counter])

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..config import Config
-from ..config.schema import TrainConfig
 from ..config.storage import StorageConfig
 from ..system.stopwatch import COMPUTE, EXCHANGE, Times, shares_of, slowest_rank
 from ..text.sizes import format_size
@@ -53,7 +52,7 @@ def diagnose(job: Job, outlook: dict[str, Any], times: Times, tables: dict[str, 
         case "reading":
             verdict = _reading(len(job.train), workers, share)
         case "compute":
-            verdict = _compute(config.train, stages, share, gpu)
+            verdict = _compute(config, stages, share, gpu)
         case _:
             verdict = _overhead(config, cause, share)
     rank = max(ranks, key=lambda rank: sum(times[rank][stage] for stage in _CAUSES.get(cause, COMPUTE)))
@@ -136,20 +135,26 @@ def _reading(groups: int, workers: int, share: float) -> _Verdict:
     return _Verdict(finding, advice)
 
 
-def _compute(train: TrainConfig, stages: dict[str, float], share: float, gpu: bool) -> _Verdict:
+def _without_accumulation(config: Config) -> str | None:
+    """Return the override that leaves each worker one micro-batch a step, if it has more."""
+    if config.micro_batches <= config.cluster.max_workers:
+        return None
+    return "train.micro_batch_size=null" if config.train.micro_batch_size else "train.accumulation_steps=1"
+
+
+def _compute(config: Config, stages: dict[str, float], share: float, gpu: bool) -> _Verdict:
     if gpu:
         finding = f"computed {share:.0%} of the time, and waited for the GPU for {stages['device']:.0%}"
     else:
         finding = f"computed {share:.0%} of the time, with {stages['dense']:.0%} in the dense model"
     fine = "The cache and the reader keep up."
-    if train.accumulation_steps > 1:
-        setting = "train.accumulation_steps=1"
+    if setting := _without_accumulation(config):
         return _Verdict(finding, f"{fine} {setting} is faster, if memory allows; so are more machines.", [setting])
     if not gpu:
         return _Verdict(finding, f"{fine} For more speed, raise cluster.workers with more CPUs, or use GPUs.")
     if stages["device"] < _NOTABLE:
         return _Verdict(finding, "The GPU waits for Python, so raise train.batch_size, or raise cluster.workers.")
-    if not train.autocast:
+    if not config.train.autocast:
         return _Verdict(finding, f"{fine} Try train.autocast=true, or raise cluster.workers.", ["train.autocast=true"])
     return _Verdict(finding, f"{fine} For more speed, raise cluster.workers.")
 
@@ -165,8 +170,7 @@ def _overhead(config: Config, cause: str, share: float) -> _Verdict:
     if cause == "evaluation":
         return _Verdict(f"paused {spent} to evaluate", "Raise eval.every_steps, or evaluate on fewer samples.")
     finding = f"spent {spent} exchanging with the other ranks"
-    if config.train.accumulation_steps > 1:
-        setting = "train.accumulation_steps=1"
+    if setting := _without_accumulation(config):
         return _Verdict(finding, f"{setting} makes fewer exchanges, if memory allows.", [setting])
     fewer = "cluster.shard_actors" if config.cluster.shard_actors else "cluster.workers"
     advice = f"On one machine, lower {fewer}. Across machines, raise train.batch_size"

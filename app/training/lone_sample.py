@@ -18,11 +18,15 @@ def batch_norms(model: nn.Module) -> list[_BatchNorm]:
 
 def warn_of_lone_samples(model: nn.Module, config: Config) -> None:
     """Warn if the model has batch normalisation, and even full steps have micro-batches of one sample."""
-    if batch_norms(model) and config.train.batch_size < 2 * config.micro_batches:
+    train, remedy = config.train, "Choose a train.micro_batch_size that leaves none of that size."
+    if train.micro_batch_size:
+        is_lone = train.micro_batch_size == 1 or train.batch_size % train.micro_batch_size == 1
+    else:
+        is_lone = train.batch_size < 2 * config.micro_batches
+        remedy = f"Raise train.batch_size to {2 * config.micro_batches} or more, or lower train.accumulation_steps."
+    if is_lone and batch_norms(model):
         logging.getLogger(__name__).warning(
-            "Some micro-batches of every step have one sample, from which BatchNorm learns no statistics. "
-            "Raise train.batch_size to %d or more, or lower train.accumulation_steps.",
-            2 * config.micro_batches,
+            "Some micro-batches of every step have one sample, from which BatchNorm learns no statistics. %s", remedy
         )
 
 

@@ -53,9 +53,12 @@ def _explaining_out_of_memory(config: Config) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
+        smaller = f"raise train.accumulation_steps from {config.train.accumulation_steps}"
+        if config.train.micro_batch_size:
+            smaller = f"lower train.micro_batch_size from {config.train.micro_batch_size}"
         raise EmbankError(
             f"The GPU ran out of memory: {'. '.join(str(error).split('. ')[:2])}. Lower storage.cache_size or "
-            f"storage.lookahead, raise train.accumulation_steps from {config.train.accumulation_steps}, or set "
+            f"storage.lookahead, {smaller}, or set "
             "train.autocast=true. Then run the same command to resume."
         ) from None
 

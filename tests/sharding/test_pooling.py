@@ -84,7 +84,7 @@ def test_one_vector_a_bag_leaves_the_host_of_a_table_row_wise_table(tmp_path, mo
     monkeypatch.setattr(ProcessGroup, "all_to_all", counting)
     for sharding, vectors in (("table_row_wise", 30), ("row_wise", 180), ("replicated", 0)):
         crossing.clear()
-        table = {"features": ["ids"], "sharding": sharding}
+        table = {"features": ["ids"], "sharding": sharding, "exchange": "pooled"}
         pooled(tmp_path, {"t": table}, {1: 1}, "cluster.workers=6", hosts="aaabbb", ids=[list(range(20))] * 60)
         assert sum(crossing) == 2 * vectors  # There, and back as gradients.
 

@@ -18,11 +18,12 @@ from app.distributed.process_group import World
 from app.errors import TransientError
 from app.storage.layout import UNTRAINED
 from app.storage.precision import to_float32
-from app.tracking.events import Started
+from app.tracking.events import Progress, Started
 from app.training.checkpointing import TrainerHooks
 from app.training.job import prepare_job
 from app.training.rank import finish, open_trainer
 
+TOLERANCE = 1e-5
 CPU = torch.device("cpu")
 
 
@@ -124,6 +125,16 @@ def train(tree, *overrides, keys=(), device=CPU, processes=False, live=None, hos
 
 def total(trained, counter):
     return sum(counts[counter] for counts in trained.summary.tables.values())
+
+
+def assert_same_model(trained, expected):
+    assert trained.rows.keys() == expected.rows.keys()
+    assert total(trained, "rows") == len(expected.rows)
+    worst = max(np.abs(trained.rows[key] - row.numpy()).max() for key, row in expected.rows.items())
+    assert worst <= TOLERANCE
+    torch.testing.assert_close(trained.dense, expected.model.state_dict(), rtol=0, atol=TOLERANCE)
+    losses = [loss for event in trained.events if isinstance(event, Progress) for loss in event.losses]
+    np.testing.assert_allclose(losses, expected.losses, rtol=0, atol=TOLERANCE)
 
 
 def assert_same_bits(first, second):

@@ -41,7 +41,7 @@ def progress(step, hits, misses, names=("t",), losses=1):
     idle = dict.fromkeys(STAGES, 0.0)
     times = [idle | {"read": 0.75 * step, "dense": 1.25 * step}, idle | {"read": 0.25 * step, "exchange": 1.75 * step}]
     counts = {"rows": 7, "lookups": 100 * step, "cache_hits": hits, "cache_misses": misses, "evictions": 3}
-    tables = dict.fromkeys(names, counts | {"ssd_read_bytes": 11, "ssd_write_bytes": 13})
+    tables = dict.fromkeys(names, counts | {"ssd_read_bytes": 11, "ssd_write_bytes": 13, "sent_bytes": 17})
     return Progress(step, 9999, 10 * step, 2.0 * step, [0.5] * losses, times, tables)
 
 
@@ -70,6 +70,7 @@ def test_rates_cover_the_time_since_they_were_last_logged():
         "table/t/rows": 7,
         "table/t/ssd_read_bytes": 11,
         "table/t/ssd_write_bytes": 13,
+        "table/t/sent_bytes": 17,
     }
 
 

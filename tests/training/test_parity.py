@@ -12,9 +12,8 @@ from app.tracking.events import Progress
 from app.tracking.series import Series
 from tests.support.clicks import STEPS, click_config, write_clicks
 from tests.support.plain import PlainModel
-from tests.support.ranks import assert_same_bits, total, train
+from tests.support.ranks import TOLERANCE, assert_same_bits, assert_same_model, total, train
 
-TOLERANCE = 1e-5
 SHARDINGS = ["table_wise", "row_wise", "table_row_wise", "replicated"]
 OPTIMIZERS = ["sgd", "rowwise_adagrad", "adagrad", "partial_rowwise_adam", "adam"]
 
@@ -31,16 +30,6 @@ def _plain(text):
 
 def plain(tree):
     return _plain(json.dumps(tree))
-
-
-def assert_same_model(trained, expected):
-    assert trained.rows.keys() == expected.rows.keys()
-    assert total(trained, "rows") == len(expected.rows)
-    worst = max(np.abs(trained.rows[key] - row.numpy()).max() for key, row in expected.rows.items())
-    assert worst <= TOLERANCE
-    torch.testing.assert_close(trained.dense, expected.model.state_dict(), rtol=0, atol=TOLERANCE)
-    losses = [loss for event in trained.events if isinstance(event, Progress) for loss in event.losses]
-    np.testing.assert_allclose(losses, expected.losses, rtol=0, atol=TOLERANCE)
 
 
 @pytest.mark.parametrize("init", ["lazy", "bulk"])

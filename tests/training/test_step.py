@@ -136,6 +136,7 @@ def test_counters_match_a_run_traced_by_hand(tmp_path, offloaded, numbers):
         "host_cache_misses": 0,
         "ssd_read_bytes": record,
         "ssd_write_bytes": 2 * record,
+        "sent_bytes": 0,
     }
 
 
@@ -175,7 +176,8 @@ def test_a_float16_one_is_nine_tenths_after_a_thousand_updates_that_each_would_r
     assert row.mean() == pytest.approx(0.9, abs=5 * 0.0062 / 16)
 
 
-def test_a_step_s_collectives_do_not_grow_with_the_tables(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("exchange", "each_way"), [("pooled", 2), ("rows", 1)])
+def test_a_step_s_collectives_do_not_grow_with_the_tables(tmp_path, monkeypatch, exchange, each_way):
     calls, real = [], ProcessGroup._run
     monkeypatch.setattr(ProcessGroup, "_run", lambda self, kind, *rest: calls.append(kind) or real(self, kind, *rest))
     tree, kinds = (
@@ -186,11 +188,12 @@ def test_a_step_s_collectives_do_not_grow_with_the_tables(tmp_path, monkeypatch)
     def collectives(tables, steps):
         calls.clear()
         tree["tables"] = {
-            f"t{i}": {"dim": 1 + i, "features": ["history"], "sharding": kinds[i % 4]} for i in range(tables)
+            f"t{i}": {"dim": 1 + i, "features": ["history"], "sharding": kinds[i % 4], "exchange": exchange}
+            for i in range(tables)
         }
         monkeypatch.setattr(Meter, "is_due", lambda self: False)
         train(tree, "cluster.workers=4", f"train.max_steps={steps}", hosts="aabb")
         return len(calls)
 
-    # On each rank: two to deal samples, two to route ids, two each way for vectors, and two all-reduces.
-    assert collectives(4, 3) - collectives(4, 2) == collectives(20, 3) - collectives(20, 2) == 4 * 10
+    # On each rank: two to deal samples, two to route ids, those of the exchange, and two all-reduces.
+    assert collectives(4, 3) - collectives(4, 2) == collectives(20, 3) - collectives(20, 2) == 4 * (6 + 2 * each_way)
