@@ -25,6 +25,7 @@ _ENVIRONMENT = {
     "MLFLOW_LOGGING_LEVEL": "WARNING",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
+_opened: set[str] = set()
 
 
 def configure_client() -> None:
@@ -39,12 +40,24 @@ def find_run(client: Any, experiment: Any, run: str) -> Any:
     return found[0] if found else None
 
 
+def _forget_if_deleted(uri: str) -> None:
+    """Make MLflow create a SQLite file anew that was deleted since this process opened it, as in a notebook."""
+    if uri in _opened and uri.startswith("sqlite:///") and not os.path.exists(uri.removeprefix("sqlite:///")):
+        from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+        from mlflow.tracking._tracking_service.registry import TrackingStoreRegistry
+
+        SqlAlchemyStore._engine_map.pop(uri, None)
+        TrackingStoreRegistry._get_store_with_resolved_uri.cache_clear()
+    _opened.add(uri)
+
+
 class MlflowRun:
     """One run in MLflow. Making one opens the run again, or creates it."""
 
     def __init__(self, uri: str, experiment: str, run: str, name: str) -> None:
         from mlflow import MlflowClient
 
+        _forget_if_deleted(uri)
         self._client = client = MlflowClient(uri)
         known = client.get_experiment_by_name(experiment)
         if found := find_run(client, known, run):

@@ -2,12 +2,15 @@
 
 import importlib
 import json
+import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -146,6 +149,13 @@ def test_wrong_input_is_refused_before_anything_is_written(tree, tmp_path, overr
     assert not (tmp_path / "runs").exists()
 
 
+def test_a_second_run_is_logged_though_mlflow_s_file_was_deleted(tree, tracking_uri):
+    embank.train(tree, {"train.max_steps": 1})
+    os.remove(tracking_uri.removeprefix("sqlite:///"))
+    summary = embank.train(tree, {"train.max_steps": 1, "run.dir": "second"})
+    assert MlflowClient(tracking_uri).get_run(summary["mlflow_run_id"]).info.status == "FINISHED"
+
+
 def test_an_error_names_the_frame_and_not_its_file(tree):
     frame = pq.read_table(tree["data"]["train"]).drop_columns("price")
     with pytest.raises(embank.InputError, match=r"he frame in data\.train") as raised:
@@ -193,6 +203,18 @@ def test_scoring_with_a_stored_class_leaves_the_caller_s_class_alone(tree, tmp_p
         Scorer(tmp_path / "model")
 
 
+def on_a_terminal(command):
+    """Run a command, and return its status and what its terminal showed."""
+    (screen, terminal), shown = os.openpty(), b""
+    with subprocess.Popen(command, stderr=terminal, env=servers.environment(TERM="xterm")) as process:
+        os.close(terminal)
+        with suppress(OSError):  # That is how a terminal ends.
+            while text := os.read(screen, 2**16):
+                shown += text
+    os.close(screen)
+    return process.returncode, shown.decode()
+
+
 _SCRIPT = """
 import json, logging, os, signal, sys
 import embank, torch
@@ -219,9 +241,10 @@ def test_a_script_s_class_resumes_and_scores_elsewhere_once_its_files_are_gone(t
     (scripts / "my_layers.py").write_text((servers.ROOT / "tests/support/models.py").read_text())
     (scripts / "main.py").write_text(_SCRIPT)
     tree["data"]["eval"] = tree["data"]["train"]
-    done = subprocess.run([sys.executable, scripts / "main.py", json.dumps(tree)], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    servers.check_output(done.stderr, expect_traceback=False)
+    status, shown = on_a_terminal([sys.executable, scripts / "main.py", json.dumps(tree)])
+    assert status == 0, shown
+    assert re.search(r"Training .*━.*5/5", shown), shown
+    servers.check_output(shown, expect_traceback=False)
     scripts.rename(tmp_path / "gone")
 
     summary = embank.train(tree, {"model.name": "__main__:Scaled"})
