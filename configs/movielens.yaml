@@ -18,3 +18,4 @@ train:
   batch_size: 256
 cluster:
   workers: 2
+  launcher: auto  # With cluster.workers=1, it needs no Ray.

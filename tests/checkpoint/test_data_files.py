@@ -64,7 +64,6 @@ def test_a_byte_that_changes_in_the_middle_of_a_large_csv_stops_the_resume(tmp_p
     assert (result.returncode, f"{path} has changed" in result.stderr) == (2, True), result.stderr
 
 
-@pytest.mark.ray
 def test_a_parquet_file_that_is_replaced_during_the_run_stops_it(tmp_path):
     """The user's model replaces it when it first runs, with one that has the same row groups."""
     for name, label in (("clicks", 0), ("other", 1)):
@@ -79,7 +78,9 @@ def test_a_parquet_file_that_is_replaced_during_the_run_stops_it(tmp_path):
         "        return super().forward(*inputs)\n"
     )
     tree = config_of(tmp_path / "clicks.parquet", tmp_path / "run") | {"model": {"name": "replacing:Model"}}
-    (tmp_path / "run.yaml").write_text(yaml.safe_dump(tree | {"train": {"batch_size": 100}}))
+    (tmp_path / "run.yaml").write_text(
+        yaml.safe_dump(tree | {"train": {"batch_size": 100}, "cluster": {"launcher": "local"}})
+    )
     result = embank("train", "run.yaml", "data.window=100", "data.shuffle=false", cwd=tmp_path, PYTHONPATH=str(ROOT))
     assert (result.returncode, "clicks.parquet changed after the run began" in result.stderr) == (2, True), (
         result.stderr

@@ -79,7 +79,7 @@ def test_a_frozen_worker_is_replaced_and_a_second_signal_stops_at_once(tmp_path,
 
 
 _FAILING_MODELS = """
-import os
+import os, torch
 from tests.support.models import Smooth
 
 class Dying(Smooth):
@@ -88,7 +88,7 @@ class Dying(Smooth):
 
 class Wrong(Smooth):
     def forward(self, dense, pooled):
-        return pooled["no such feature"] if self.training else super().forward(dense, pooled)
+        return pooled[f"{torch.get_num_threads()} threads"] if self.training else super().forward(dense, pooled)
 """
 
 
@@ -96,13 +96,13 @@ class Wrong(Smooth):
     ("model", "restarts", "message"),
     [
         ("Dying", 1, "Giving up after 1 restarts with no new checkpoint. The last cause: The worker died of signal 6"),
-        ("Wrong", 0, "The model failing:Wrong failed on rank 0. KeyError: 'no such feature'"),
+        ("Wrong", 0, "The model failing:Wrong failed on rank 0. KeyError: '3 threads'"),
     ],
 )
 def test_a_worker_that_cannot_train_ends_the_run(tmp_path, without_ray, model, restarts, message):
     WatchedRun(tmp_path)
     (tmp_path / "failing.py").write_text(_FAILING_MODELS)
-    overrides = f"model={{name: 'failing:{model}'}}", "cluster.max_restarts=1", "cluster.launcher=auto"
+    overrides = f"model={{name: 'failing:{model}'}}", "cluster={launcher: auto, max_restarts: 1, cpus_per_worker: 3}"
     done = embank("train", "run.yaml", *overrides, cwd=tmp_path, **without_ray)
     assert (done.returncode, done.stderr.count("Restarting")) == (1, restarts), done.stderr
     assert message in done.stderr

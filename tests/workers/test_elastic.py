@@ -91,6 +91,7 @@ def test_two_workers_become_one_and_then_three(cluster, nodes, tmp_path, monkeyp
     assert not list((tmp_path / "ssd").iterdir())
 
 
+@pytest.mark.slow
 def test_a_run_with_shard_actors_outlives_frozen_and_killed_processes_beside_another_job(
     cluster, nodes, tmp_path, monkeypatch
 ):
@@ -120,6 +121,7 @@ def test_a_run_with_shard_actors_outlives_frozen_and_killed_processes_beside_ano
     assert pq.read_metadata(tmp_path / "scores.parquet").num_rows == 475
 
 
+@pytest.mark.slow
 def test_the_wait_for_room_ends_on_its_timeout_and_on_sigterm(cluster, nodes, tmp_path):
     run = WatchedRun(tmp_path, "cluster.timeout_seconds=5")
     with run.start(cluster) as driver:
@@ -184,6 +186,7 @@ def test_a_run_on_s3_outlives_a_killed_driver_a_killed_worker_and_ctrl_c_bit_for
     assert "hunter2" not in run.log()
 
 
+@pytest.mark.slow
 def test_a_preemption_notice_brings_a_checkpoint_and_a_model_s_error_is_not_retried(cluster, nodes, tmp_path):
     run = WatchedRun(tmp_path, "checkpoint.every_steps=null", "cluster.cpus_per_worker=1")
     nodes.enter_context(ray_node(tmp_path, cluster, "--num-cpus", 1))

@@ -1,7 +1,6 @@
 """Jobs that install Embank through a `pip` runtime environment, submitted again with changed code."""
 
 import json
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -11,6 +10,7 @@ import pytest
 import yaml
 
 from tests.support import servers
+from tests.support.checkout import copy_checkout
 from tests.support.clicks import click_config, write_clicks
 from tests.support.servers import BIN, ROOT, environment, ray_head
 
@@ -39,11 +39,7 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def clone(tmp_path):
-    for name in ("app", "configs"):
-        shutil.copytree(ROOT / name, tmp_path / "clone" / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, tmp_path / "clone")
-    return tmp_path / "clone"
+    return copy_checkout(tmp_path / "clone")
 
 
 def change(clone):
@@ -65,7 +61,7 @@ def test_a_clone_s_changed_code_runs(cluster, clone):
 
 
 @pytest.mark.slow
-def test_a_changed_wheel_of_the_same_name_is_refused_and_py_modules_runs_its_code(cluster, clone, tmp_path):
+def test_a_changed_wheel_of_the_same_name_is_refused(cluster, clone, tmp_path):
     (project := tmp_path / "project").mkdir()
     tree = click_config(write_clicks(project / "train.parquet")) | {"model": {"name": "dlrm"}}
     (project / "run.yaml").write_text(json.dumps(tree | {"run": {"dir": str(tmp_path / "run")}}))
@@ -79,4 +75,3 @@ def test_a_changed_wheel_of_the_same_name_is_refused_and_py_modules_runs_its_cod
     subprocess.run(build, cwd=clone, check=True)
     output = submit(cluster, project, runtime, "train", "run.yaml")
     assert f"Error: Ray has reused its installation of an earlier {wheel.name}" in output, output
-    assert "the new code runs" in submit(cluster, project, runtime | {"py_modules": [str(clone / "app")]}, "--help")

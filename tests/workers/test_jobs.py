@@ -23,7 +23,17 @@ from tests.support.clicks import click_config, write_clicks
 from tests.support.dashboard import Dashboard
 from tests.support.plain import PlainModel
 from tests.support.ranks import train
-from tests.support.servers import BIN, ROOT, embank, environment, free_port, mlflow_server, ray_head, wait_until
+from tests.support.servers import (
+    BIN,
+    ROOT,
+    check_output,
+    embank,
+    environment,
+    free_port,
+    mlflow_server,
+    ray_head,
+    wait_until,
+)
 from tests.support.watched import WatchedRun
 
 pytestmark = pytest.mark.ray
@@ -59,20 +69,31 @@ def submit(cluster, project, name, *overrides, wait=True):
     """With the shipped runtime environment, less its installing."""
     runtime = yaml.safe_load((ROOT / "configs/runtime_env.yaml").read_text()) | {"pip": None}
     options = ["--submission-id", name, "--runtime-env-json", json.dumps(runtime), *["--no-wait"] * (not wait)]
-    command = [BIN / "ray", "job", "submit", *options, "--", "python", "-m", "app", "train", "run.yaml", *overrides]
+    command = [BIN / "ray", "job", "submit", *options, "--", "embank", "train", "run.yaml", *overrides]
     return subprocess.run(command, cwd=project, env=environment(**cluster), capture_output=True, text=True)
 
 
-def test_a_submitted_job_trains_the_same_model_as_plain_pytorch(cluster, project, tmp_path):
-    shutil.copytree(ROOT / "app", project / "app")  # So that the job runs the code that it uploads.
-    done = submit(
-        cluster, project, "good", f"run.dir={tmp_path}/run", f"storage={{dir: {tmp_path}/ssd, cache_size: 4KiB}}"
+def test_a_job_with_its_own_app_package_goes_on_with_a_local_run_to_plain_pytorch_s_model(cluster, project, tmp_path):
+    (project / "app").mkdir()
+    (project / "app/__init__.py").touch()
+    (project / "app/config.py").write_text("raise ImportError('Embank has a module of this name too')")
+    (project / "my_models.py").rename(project / "app/models.py")
+    run = (
+        f"run.dir={tmp_path}/run",
+        f"storage={{dir: {tmp_path}/ssd, cache_size: 4KiB}}",
+        "model.name=app.models:Smooth",
     )
+    run += (f"mlflow.tracking_uri=sqlite:///{tmp_path}/run/mlflow.db",)
+    begun = embank("train", "run.yaml", *run, "cluster={launcher: local}", "train.max_steps=5", cwd=project)
+    assert begun.returncode == 0, begun.stderr
+    local = json.loads((tmp_path / "run/summary.json").read_text())
+    done = submit(cluster, project, "good", *run)
     assert done.returncode == 0, done.stdout + done.stderr
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert summary["loss"] == pytest.approx(
         PlainModel(click_config(project / "train.parquet")).train().losses[-1], abs=1e-5
     )
+    assert (summary["world_sizes"], summary["mlflow_run_id"]) == ([1, 2], local["mlflow_run_id"])
     assert summary["tables"]["item"]["ssd_read_bytes"] > 0
     assert not list((tmp_path / "ssd").iterdir())
     (report,) = tmp_path.glob(f"run/mlruns/embank/{summary['mlflow_run_id']}/artifacts/report.html")
@@ -84,6 +105,36 @@ def test_a_submitted_job_trains_the_same_model_as_plain_pytorch(cluster, project
     assert summary["diagnosis"]["advice"] in log
     assert len(log.splitlines()) < 30, log
     assert not re.search("Traceback|PreemptionWatcher|Warning|\x1b", log), log
+
+    back = embank("train", "run.yaml", *run, "cluster={launcher: local}", "train.epochs=2", cwd=project)
+    assert "Training on 1 worker(s), from the checkpoint of step 20." in back.stderr
+    assert json.loads((tmp_path / "run/summary.json").read_text())["world_sizes"] == [1, 2, 1]
+
+
+_BESIDE_RAY = """
+import ray, torch, embank
+from tests.support.models import Smooth
+from tests.support.process_state import process_state
+
+class Own(Smooth):
+    def forward(self, dense, pooled):
+        assert not self.training or torch.get_num_threads() == 1
+        return super().forward(dense, pooled)
+
+ray.init()
+kept, before = ray.put("the caller's"), process_state()
+summary = embank.train("run.yaml", {"cluster": {"cpus_per_worker": 1}}, model=Own)
+assert process_state() == before, [key for key, value in process_state().items() if value != before[key]]
+assert (summary["steps"], ray.get(kept)) == (20, "the caller's")
+"""
+
+
+def test_python_trains_on_the_caller_s_own_ray_and_leaves_it_connected(cluster, project):
+    command, variables = [BIN / "python", "-c", _BESIDE_RAY], environment(**cluster, PYTHONPATH=str(ROOT))
+    done = subprocess.run(command, cwd=project, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    check_output(done.stderr, expect_traceback=False)
+    assert Dashboard(cluster).train_run()["name"].startswith("run-")
 
 
 def test_a_job_is_watched_from_ray_prometheus_and_mlflow_then_stalls_and_is_stopped(cluster, tmp_path):
@@ -163,6 +214,7 @@ def test_a_cluster_that_never_has_room_ends_the_wait(cluster, project):
     assert "Error: No workers ran for 3 s" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_failure_on_one_worker_ends_the_run_with_its_message(cluster, project, tmp_path):
     (project / "app.py").write_text("raise ImportError('the user has a module of this name too')")
     one_big_table = "tables={item: {dim: 64, features: [item], sharding: table_wise}}"

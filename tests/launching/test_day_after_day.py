@@ -19,20 +19,13 @@ from tests.support.servers import (
     embank,
     free_port,
     is_listening,
-    ray_head,
     running,
     wait_until,
 )
 
-pytestmark = [pytest.mark.ray, pytest.mark.timeout(900)]
+LOCAL = {"cluster": {"launcher": "auto"}}
 MONDAY = "train", "shop.yaml", "data.train=logs/monday", "run.dir=runs/monday"
 TUESDAY = "train", "shop.yaml", "data.train=logs/tuesday", "run.dir=runs/tuesday", "run.warm_start=runs/monday"
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with ray_head(tmp_path_factory.mktemp("ray"), "--num-cpus", 2) as access:
-        yield access
 
 
 @pytest.fixture
@@ -76,17 +69,17 @@ def served_scores(project, model, records):
     return scores
 
 
-def test_movielens_is_trained_exported_warm_started_patched_and_served(movielens, cluster, project):
+def test_movielens_is_trained_exported_warm_started_patched_and_served(movielens, project):
     ratings = pq.read_table(movielens["data"]["train"])
     half = len(ratings) // 2
     pq.write_table(ratings[:half], project / "logs/monday/ratings.parquet")
     pq.write_table(ratings[half:], project / "logs/tuesday/ratings.parquet")
-    (project / "shop.yaml").write_text(yaml.safe_dump(movielens, sort_keys=False))
+    (project / "shop.yaml").write_text(yaml.safe_dump(movielens | LOCAL, sort_keys=False))
     monday = -(-half // movielens["train"]["batch_size"])
 
-    succeeding(*MONDAY, cwd=project, **cluster)
+    succeeding(*MONDAY, cwd=project)
     assert f"{monday:,}" in succeeding("export", "runs/monday", "models/monday", cwd=project)
-    succeeding(*TUESDAY, cwd=project, **cluster)
+    succeeding(*TUESDAY, cwd=project)
     assert_finished_with_a_report(project / "runs/tuesday", 2 * monday)
     succeeding("export", "runs/tuesday", "deltas/tuesday", "--since", monday, cwd=project)
     succeeding("apply", "models/monday", "deltas/tuesday", "models/tuesday", cwd=project)
@@ -98,13 +91,13 @@ def test_movielens_is_trained_exported_warm_started_patched_and_served(movielens
     assert after > max(before, 0.7)
 
 
-def test_a_warm_start_reports_then_has_nothing_to_train_then_moves_and_trains_on(cluster, project, tmp_path):
+def test_a_warm_start_reports_then_has_nothing_to_train_then_moves_and_trains_on(project, tmp_path):
     tree = click_config(write_clicks(project / "logs/monday/a.parquet")) | {"model": {"options": {"top": [8]}}}
     write_clicks(project / "logs/tuesday/a.parquet", seed=1)
     train(tree, f"run.dir={project}/runs/monday")
     tree["tables"] = dict(reversed(tree["tables"].items()))
-    (project / "shop.yaml").write_text(json.dumps(tree))
-    assert "Trained 40 steps" in succeeding(*TUESDAY, cwd=project, **cluster)
+    (project / "shop.yaml").write_text(json.dumps(tree | LOCAL))
+    assert "Trained 40 steps" in succeeding(*TUESDAY, cwd=project)
     assert_finished_with_a_report(project / "runs/tuesday", 40)
 
     write_clicks(project / "logs/tuesday/b.parquet", seed=2)
@@ -123,27 +116,27 @@ def test_a_warm_start_reports_then_has_nothing_to_train_then_moves_and_trains_on
 
     shutil.rmtree(project / "runs/monday")
     moved = project.rename(tmp_path / "moved")
-    assert "from the checkpoint of step 40" in succeeding(*TUESDAY, "train.epochs=2", cwd=moved, **cluster)
+    assert "from the checkpoint of step 40" in succeeding(*TUESDAY, "train.epochs=2", cwd=moved)
     assert_finished_with_a_report(moved / "runs/tuesday", 60)
     client = MlflowClient(f"sqlite:///{moved}/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("embank").experiment_id])
     assert (run.info.status, read(moved / "runs/tuesday/summary.json")["restarts"]) == ("FINISHED", 1)
 
 
-def test_a_run_whose_folder_moves_fails_and_then_finishes_from_its_new_place(cluster, project, monkeypatch):
+def test_a_run_whose_folder_moves_fails_and_then_finishes_from_its_new_place(project, monkeypatch):
     """The folder goes during the last evaluation, when no save is left that could notice."""
     shutil.copy(ROOT / "tests/support/models.py", project / "moving_models.py")
     tree = click_config(data := write_clicks(project / "logs/monday/a.parquet"))
     tree["data"]["eval"], tree["storage"] = data, {"dir": str(project / "ssd")}
     folders = {"source": str(project / "runs/monday"), "target": str(project / "runs/moved")}
     tree["model"] = {"name": "moving_models:Mover", "options": folders}
-    (project / "shop.yaml").write_text(json.dumps(tree))
+    (project / "shop.yaml").write_text(json.dumps(tree | LOCAL))
     monkeypatch.syspath_prepend(project)
     train(tree, "data.eval=[]", f"run.dir={project}/runs/monday")
-    done = embank(*MONDAY, cwd=project, **cluster)
+    done = embank(*MONDAY, cwd=project)
     assert done.returncode == 1, done.stderr
     assert "has lost the checkpoint of step 20: it was deleted or moved during training" in done.stderr
     assert not list(project.glob("runs/*/summary.json"))
 
-    succeeding("train", "shop.yaml", "run.dir=runs/moved", cwd=project, **cluster)
+    succeeding("train", "shop.yaml", "run.dir=runs/moved", cwd=project)
     assert_finished_with_a_report(project / "runs/moved", 20)
