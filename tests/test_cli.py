@@ -39,10 +39,10 @@ def folder(tmp_path):
 
 
 def test_a_missing_column_is_found_before_ray_is_imported(folder):
-    done, modules = imported_by("train", "run.yaml", "data.label=click", cwd=folder)
+    done = embank("train", "run.yaml", "data.label=click", cwd=folder, forked=True)
     assert done.returncode == 2
     assert "Its columns are: user, item, history, dwell, tags, price, clicked, bought." in done.stderr
-    assert "ray" not in modules
+    assert ("embank.cli" in done.modules, "ray" in done.modules) == (True, False)
     assert not (folder / "runs").exists()
 
 
@@ -57,15 +57,15 @@ def test_a_missing_column_is_found_before_ray_is_imported(folder):
     ],
 )
 def test_wrong_input_exits_with_2_and_one_line(folder, override, message):
-    done = embank("train", "run.yaml", override, cwd=folder)
+    done = embank("train", "run.yaml", override, cwd=folder, forked=True)
     assert (done.returncode, done.stdout) == (2, "")
     (line,) = done.stderr.splitlines()
     assert message in line
 
 
 def test_the_plan_command_prints_tables_or_json_and_starts_nothing(folder):
-    done, modules = imported_by("plan", "run.yaml", "cluster.workers=2", "storage.cache_size=3KiB", cwd=folder)
-    assert (done.returncode, "ray" in modules, (folder / "runs").exists()) == (0, False, False)
+    done = embank("plan", "run.yaml", "cluster.workers=2", "storage.cache_size=3KiB", cwd=folder)
+    assert (done.returncode, "ray" in done.modules, (folder / "runs").exists()) == (0, False, False)
     assert "tag_mean" in done.stdout
     assert "would raise the hit rate" in done.stdout.splitlines()[-1]
     report = json.loads(embank("plan", "run.yaml", "cluster.workers=4", "--hosts", 2, "--json", cwd=folder).stdout)
@@ -83,7 +83,7 @@ def test_a_thread_that_dies_is_one_warning_and_fails_a_test_that_does_not_expect
         "    (thread := threading.Thread(target=lambda: {}['key'], name='helper')).start()\n"
         "    thread.join()\n"
     )
-    done = embank("train", "run.yaml", cwd=tmp_path, expect_traceback=True)
+    done = embank("train", "run.yaml", cwd=tmp_path, expect_traceback=True, forked=True)
     warning, _ = done.stderr.splitlines()
     assert warning.startswith("The thread 'helper' has ended, and the rest of its work is not done.")
     assert warning.endswith("careless.py, line 3): KeyError: 'key'")

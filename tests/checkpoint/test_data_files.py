@@ -60,7 +60,7 @@ def test_a_byte_that_changes_in_the_middle_of_a_large_csv_stops_the_resume(tmp_p
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(tree))
     before = fingerprint(str(path))
     assert fingerprint(str(write_large(path, middle=7))) == before
-    result = embank("train", "run.yaml", "train.max_steps=2", cwd=tmp_path)
+    result = embank("train", "run.yaml", "train.max_steps=2", cwd=tmp_path, forked=True)
     assert (result.returncode, f"{path} has changed" in result.stderr) == (2, True), result.stderr
 
 

@@ -3,8 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -15,7 +13,8 @@ from app.errors import InputError
 from app.serving.exports.writing import apply
 from app.serving.runtime.scorer import Scorer
 from tests.checkpoint.released import VERSION_2
-from tests.support.servers import ROOT, embank
+from tests.support.fork_server import run_forked
+from tests.support.servers import ROOT, embank, environment
 
 VERSION_1 = ROOT / "tests/serving/version_1"
 PART = "tables/item/part-00000.parquet"
@@ -123,8 +122,7 @@ def test_a_footer_on_which_pyarrow_would_abort_is_named(tmp_path):
 def test_fuzzed_exports_give_the_same_scores_or_name_the_file(exported, tmp_path, version):
     data, cases = VERSION_2 / "train.parquet", 400
     export = shutil.copytree(VERSION_1 / "whole", tmp_path / "copy") if version == 1 else exported(VERSION_2 / "run")
-    command = [sys.executable, "-m", "tests.serving.fuzzing", export, data, str(cases)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    done = run_forked(["-m", "tests.serving.fuzzing", export, data, cases], ROOT, environment())
     outcomes = list(map(json.loads, done.stdout.splitlines()))
     assert (done.returncode, len(outcomes)) == (0, cases), done.stderr[-3000:]
     # Version 1's export.json has no checksum, so a changed number or column name in it passes for the true one.

@@ -26,6 +26,7 @@ from app.tracking.mlflow_model import LoggedRun
 from app.tracking.mlflow_sink import MlflowSink
 from app.tracking.report import Report
 from tests.support.clicks import click_config, write
+from tests.support.mlflow_database import empty_database
 from tests.support.plain import id_of
 from tests.support.ranks import train
 
@@ -135,6 +136,7 @@ def test_it_is_logged_to_its_run_and_loads_from_the_registry(shop, tmp_path, mon
     uri, run = f"sqlite:///{tmp_path}/mlflow.db", Trained.find(f"{shop.folder}/run").manifest.run
     with pytest.raises(InputError, match="does not have this run"):
         LoggedRun(uri, "embank", run)
+    empty_database(tmp_path / "mlflow.db")
     config = build_config(click_config("a"))
     (sink := MlflowSink(config, uri, run, Report(config.run_dir, config.cluster))).close("FINISHED")
     logged = LoggedRun(uri, "embank", run)

@@ -1,8 +1,5 @@
-import json
-import shutil
 import subprocess
 import sys
-import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +16,7 @@ from tests.support.clicks import click_config, write, write_clicks
 from tests.support.formats import save
 from tests.support.plain import PlainModel
 from tests.support.ranks import train
-from tests.support.servers import BIN, ROOT, free_port, is_listening, running, wait_until
+from tests.support.servers import ROOT
 
 
 @pytest.mark.parametrize("model", ["run", "export"])
@@ -40,28 +37,6 @@ def test_an_id_past_the_table_s_rows_scores_as_an_unseen_one(shop):
     rows = [shop.rows.to_pylist()[0] | {"user": user} for user in (10**9, None)]
     first, second = Scorer(shop.folder / "export").predict(pa.Table.from_pylist(rows, shop.rows.schema))["score"]
     assert first == second
-
-
-def test_a_real_mlflow_server_scores_without_ray_fbgemm_or_our_package(shop, tmp_path):
-    for name in ("app", "embank", "ray", "fbgemm_gpu"):
-        (tmp_path / f"{name}.py").write_text("raise ImportError('the service has none, or its own')")
-    model, port = shutil.copytree(shop.folder / "export", tmp_path / "moved"), free_port()
-    command = [BIN / "mlflow", "models", "serve", "-m", model, "--env-manager", "local", "-h", "127.0.0.1", "-p", port]
-
-    def post(records):
-        body = json.dumps({"dataframe_records": records}).encode()
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"}
-        )
-        with urllib.request.urlopen(request) as answer:
-            return [row["score"] for row in json.load(answer)["predictions"]]
-
-    with running(command, tmp_path / "log", tmp_path, PYTHONPATH=str(tmp_path)) as server:
-        wait_until(lambda: is_listening(port) or server.poll() is not None)
-        assert server.poll() is None, (tmp_path / "log").read_text()
-        np.testing.assert_allclose(post(records := shop.rows.to_pylist()), shop.scores, atol=1e-5)
-        mixed = [records[0] | {"item": str(records[0]["item"])}, records[1]]
-        np.testing.assert_allclose(post(mixed), shop.scores[:2], atol=1e-5)
 
 
 def test_the_command_scores_a_small_job_without_ray(shop, tmp_path):

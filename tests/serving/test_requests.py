@@ -175,6 +175,11 @@ def test_every_format_and_request_shape_scores_as_plain_pytorch(served, samples,
 ONE = {"number": 10, "word": "007", "key": KNOWN["key"][0], "amount": 3, "tags": ["A", "B"], "price": 0.5}
 
 
+def test_one_column_of_a_request_may_mix_numbers_and_text(served):
+    scores = served.post({"dataframe_records": [ONE | {"number": "1"}, ONE]})
+    np.testing.assert_allclose(scores, served.expected([ONE | {"number": 1}, ONE]), atol=1e-5)
+
+
 def test_an_object_of_inputs_is_one_sample_or_one_for_each_candidate(served):
     np.testing.assert_allclose(
         served.post({"inputs": ONE | {"tags": [12, 12]}}), served.expected([ONE | {"tags": [12]}]), atol=1e-5

@@ -47,9 +47,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving(respond):
+def serving(respond, port=0):
     """Yields a port on which `respond(request)` gives each answer's status, headers and body."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", port), _Handler) as server:
         server.respond = respond
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         try:
@@ -61,9 +61,9 @@ def serving(respond):
 class Proxy:
     """Passes requests on to a port. `intercept(request)` comes first: it may wait, and may answer with a status."""
 
-    def __init__(self, port, stack):
+    def __init__(self, port, stack, own_port=0):
         self.intercept, self._upstream = lambda request: None, port
-        self.port = stack.enter_context(serving(self._respond))
+        self.port = stack.enter_context(serving(self._respond, own_port))
 
     def refuse(self, seconds, when=lambda request: True):
         """Answers 503 to the chosen requests, for `seconds` from the first. Returns a list that gathers them."""

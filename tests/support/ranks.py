@@ -67,7 +67,8 @@ def rows_of(trainer, keys):
     """The weights and state of those (table, id) keys that count as rows on this shard."""
     numbers = {name: number for number, name in enumerate(trainer.plan.config.tables)}
     for cache in trainer.shard.caches:
-        wanted = [key for key in keys if numbers[key[0]] in cache.bank.tables]
+        held = cache.bank.tables
+        wanted = [key for key in keys if numbers[key[0]] in held]
         tables = np.array([numbers[name] for name, _ in wanted], np.int32)
         found = cache.peek(tables, np.array([row_id for _, row_id in wanted], np.int64))
         for key, record in zip(wanted, found, strict=True):

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.fork_server import run_forked
+
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 # The last is how the command reports an exception that did not end it.
@@ -27,10 +29,19 @@ def check_output(output, expect_traceback):
     assert expect_traceback or not _FAILURE.search(output), f"The command shows an unhandled exception:\n{output}"
 
 
-def embank(*arguments, cwd, expect_traceback=False, **extra):
-    """Runs the command to its end, with `extra` in its environment."""
+def embank(*arguments, cwd, expect_traceback=False, forked=None, **extra):
+    """Runs the command to its end, with `extra` in its environment.
+
+    `forked` takes a process that has imported the libraries already. It is the default where that makes no difference:
+    no worker starts, and there is no variable that a library might read as it is imported.
+    """
     command = [BIN / "embank", *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, env=environment(**extra), capture_output=True, text=True)
+    if forked is None:
+        forked = not extra and {"train", "demo", "--workers"}.isdisjoint(command)
+    if forked:
+        done = run_forked(command, cwd, environment(**extra))
+    else:
+        done = subprocess.run(command, cwd=cwd, env=environment(**extra), capture_output=True, text=True)
     check_output(done.stdout + done.stderr, expect_traceback)
     return done
 

@@ -18,9 +18,20 @@ from app.tracking.report import Report
 from app.tracking.series import Series, params_of, safe_name
 from app.training.checkpointing import TrainerHooks
 from tests.support.clicks import click_config, write_clicks
+from tests.support.mlflow_database import empty_database
 from tests.support.proxy import Proxy
 from tests.support.ranks import train
 from tests.support.servers import free_port, mlflow_server, wait_until
+
+pytestmark = pytest.mark.xdist_group("mlflow")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """The port of a real MLflow server. Each test reaches it through a proxy of its own."""
+    empty_database((folder := tmp_path_factory.mktemp("mlflow")) / "server.db")
+    with mlflow_server(folder, port := free_port()):
+        yield port
 
 
 def config_with(names, *overrides):
@@ -94,7 +105,7 @@ def test_artifacts_lie_beside_a_sqlite_file_and_hold_no_credentials(tmp_path, mo
     config, tree = config_with(["t"], f"data.train={secret}", f"run.dir={secret}"), click_config(tmp_path / "t.parquet")
     write_clicks(tmp_path / "t.parquet")
     page = Report(config.run_dir, config.cluster)
-    sink = MlflowSink(config, f"sqlite:///{tmp_path}/mlflow.db", "abc", page)
+    sink = MlflowSink(config, empty_database(tmp_path / "mlflow.db"), "abc", page)
     sink.tag(data_tags(config.data.train, ["a", "b"], 7) | {"ray.working_dir": secret})
     for event in train(tree).events:
         page.send(event)
@@ -109,7 +120,7 @@ def test_artifacts_lie_beside_a_sqlite_file_and_hold_no_credentials(tmp_path, mo
 
 def test_artifacts_that_cannot_be_stored_do_not_hold_up_the_metrics(tmp_path, caplog):
     (tmp_path / "mlruns").write_text("a file, where the folder would go")
-    sink = sink_for(config_with(["t"]), uri := f"sqlite:///{tmp_path}/mlflow.db", "abc")
+    sink = sink_for(config_with(["t"]), uri := empty_database(tmp_path / "mlflow.db"), "abc")
     wait_until(lambda: "Cannot log artifacts" in caplog.text)
     for event in (started(), progress(1, 1, 1)):
         sink.send(event)
@@ -118,18 +129,19 @@ def test_artifacts_that_cannot_be_stored_do_not_hold_up_the_metrics(tmp_path, ca
     assert caplog.text.count("Cannot log artifacts") == 1
 
 
-def test_metrics_wait_for_a_server_that_is_away_and_arrive_once(tmp_path, caplog):
+def test_metrics_wait_for_a_server_that_is_away_and_arrive_once(server, caplog):
     names = ["<script>", "../..", ".", "a/b", "a_b", "ü" * 300, *(f"t{i}" for i in range(150))]
     port = free_port()
-    sink = sink_for(config_with(names, "mlflow.every_seconds=0"), f"http://127.0.0.1:{port}", "abc")
+    sink = sink_for(config_with(names, "mlflow.every_seconds=0"), f"http://127.0.0.1:{port}", "away")
     sink.send(started())
     sink.send(progress(1200, 1, 1, names, losses=1200))
     wait_until(lambda: "Cannot log to MLflow" in caplog.text)
-    with mlflow_server(tmp_path, port) as uri:
+    with ExitStack() as stack:
+        Proxy(server, stack, own_port=port)
         sink.send(progress(1201, 4, 2, names))
         wait_until(lambda: sink.run_id)
         sink.close("FINISHED")
-        client = MlflowClient(uri)
+        client = MlflowClient(f"http://127.0.0.1:{server}")
         run = client.get_run(sink.run_id)
         assert sorted(point.step for point in client.get_metric_history(sink.run_id, "train/loss")) == list(
             range(1, 1202)
@@ -174,7 +186,7 @@ def test_a_run_trains_to_its_end_while_the_first_request_to_mlflow_still_hangs(t
     wait_until(lambda: "Cannot log" in caplog.text)
 
 
-def test_what_a_server_refuses_for_good_is_lost_alone_with_one_warning(tmp_path, caplog):
+def test_what_a_server_refuses_for_good_is_lost_alone_with_one_warning(server, caplog):
     statuses = {"table/t/rows": 400, "tables.t.dim": 500, "secret.tag": 403, "NaN": 400}
 
     bodies = []
@@ -183,8 +195,8 @@ def test_what_a_server_refuses_for_good_is_lost_alone_with_one_warning(tmp_path,
         bodies.append(body := request.body.decode())
         return next((status for word, status in statuses.items() if f'"{word}"' in body), None)
 
-    with mlflow_server(tmp_path, port := free_port()) as uri, ExitStack() as stack:
-        (proxy := Proxy(port, stack)).intercept = refusal
+    with ExitStack() as stack:
+        (proxy := Proxy(server, stack)).intercept = refusal
         sink = sink_for(config_with(["t"], "mlflow.every_seconds=0"), f"http://127.0.0.1:{proxy.port}", "abc")
         sink.tag({"secret.tag": "a", "plain.tag": "b"})
         sink.send(started())
@@ -192,7 +204,7 @@ def test_what_a_server_refuses_for_good_is_lost_alone_with_one_warning(tmp_path,
             sink.send(progress(step, step, step))
             sink.send(Evaluated(step, {"logloss": math.nan if step <= 20 else 0.25}))
         sink.close("FINISHED")
-        run = (client := MlflowClient(uri)).get_run(sink.run_id)
+        run = (client := MlflowClient(f"http://127.0.0.1:{server}")).get_run(sink.run_id)
         names = "train/loss", "table/t/evictions", "table/t/rows", "eval/logloss"
         assert [len(client.get_metric_history(sink.run_id, name)) for name in names] == [40, 40, 0, 20]
     assert (run.info.status, run.data.tags["plain.tag"], run.data.params["train.epochs"]) == ("FINISHED", "b", "1")
@@ -230,7 +242,7 @@ def test_a_connection_that_the_server_drops_is_no_failure():
 
 
 def test_two_restarts_give_one_run_with_each_step_logged_once(tmp_path):
-    uri, summary = f"sqlite:///{tmp_path}/mlflow.db", Summary(9, 90, 0.5, 1, {"auc": 0.7}, 2, [2, 1, 3], {})
+    uri, summary = empty_database(tmp_path / "mlflow.db"), Summary(9, 90, 0.5, 1, {"auc": 0.7}, 2, [2, 1, 3], {})
 
     def attempt(sink, start, stop, workers):
         sink.send(started(start, workers))

@@ -1,6 +1,7 @@
 """The same model as plain PyTorch, however the run is laid out."""
 
 import functools
+import itertools
 import json
 
 import numpy as np
@@ -32,12 +33,17 @@ def plain(tree):
     return _plain(json.dumps(tree))
 
 
-@pytest.mark.parametrize("init", ["lazy", "bulk"])
-@pytest.mark.parametrize("state", ["offloaded", "resident"])
-@pytest.mark.parametrize("cache", ["tiny", "ample"])
-@pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])
-@pytest.mark.parametrize("accumulation", [1, 4])
-@pytest.mark.parametrize("workers", [1, 2, 3])
+def layouts():
+    """Yield all 96 layouts. In the 24 that are not `slow`, any three settings still meet in every combination."""
+    choices = [1, 4], ["table_wise", "row_wise"], ["tiny", "ample"], ["offloaded", "resident"], ["lazy", "bulk"]
+    for workers, bits in itertools.product([1, 2, 3], itertools.product([0, 1], repeat=len(choices))):
+        a, b, c, d, e = bits
+        is_chosen = 2 * (a ^ b ^ c) + (a ^ d ^ e) == workers  # Two parity checks pick a quarter for each count.
+        settings = [values[bit] for values, bit in zip(choices, bits, strict=True)]
+        yield pytest.param(workers, *settings, marks=() if is_chosen else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("workers", "accumulation", "sharding", "cache", "state", "init"), list(layouts()))
 def test_twenty_steps_agree_with_plain_pytorch(data, device, workers, accumulation, sharding, cache, state, init):
     expected = plain(click_config(data))
     trained = train(
