@@ -6,12 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from hypothesis import settings
+
+from tests.support.optional import settings
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - or the other tests would starve Ray's workers
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["EMBANK_STRICT_KERNELS"] = "1"
 os.environ.pop("RAY_ADDRESS", None)
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 if not torch.cuda.is_available():

@@ -12,8 +12,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..errors import TransientError
+from ..errors import EmbankError, TransientError
 from ..system.stopwatch import EXCHANGE, Stopwatch
+from ..system.streams import CudaTimer
+
+# What torch says when a peer, or the store that the first rank hosts, goes away while NCCL is set up.
+_PEER_IS_GONE = ("ncclRemoteError", "via c10d key-value store")
+_HAS_LEFT = "This rank has left its peers."
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,21 @@ class World:
 
     def close(self) -> None:
         """Closes this rank's connections, so that ranks which wait for it fail instead of hanging."""
-        while self.process_groups:
-            self.process_groups.pop().close()
+        groups = self.process_groups.copy()
+        self.process_groups.clear()
+        # An aborted collective leaves garbage in its tensors. All groups are left first, so that none of it is saved.
+        for group in groups:
+            group.leave()
+        for group in groups:
+            group.abort_nccl()
+
+    def abort(self) -> None:
+        """Free this rank, from another thread, if it may be waiting on its GPU for a peer that is lost.
+
+        gloo notices a lost peer by itself. NCCL's kernels wait on, and so does every thread that waits for the GPU.
+        """
+        if any(group.uses_nccl for group in self.process_groups.copy()):
+            self.close()
 
     @property
     def trainers(self) -> int:
@@ -68,6 +86,7 @@ class ProcessGroup:
         # NCCL needs a GPU for each rank. Otherwise their tensors go through host memory.
         self._takes_cuda = len(set(world.gpus[: self.size]) - {None}) == self.size
         self._nccl: Any = None
+        self._set_up: set[str] = set()  # NCCL connects ranks at the first collective of each kind.
         if self.size == 1:
             return
         assert world.store is not None
@@ -86,28 +105,66 @@ class ProcessGroup:
             self._group = gloo(self._store, self.rank, self.size, options)
         world.process_groups.append(self)
 
-    def close(self) -> None:
+    @property
+    def uses_nccl(self) -> bool:
+        return self._nccl is not None
+
+    def leave(self) -> None:
+        """Refuse all later collectives, and close gloo's connections once none is under way."""
         self._group = None
-        if self._nccl is not None:
-            self._nccl.abort()
+
+    def abort_nccl(self) -> None:
+        """End the collectives that are queued on the GPU. Any thread may call it."""
+        nccl, self._nccl = self._nccl, None
+        if nccl is not None:
+            nccl.abort()
 
     def _carried(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if self._takes_cuda else tensor.cpu()
 
     def _run(self, collective: str, *arguments: Any) -> None:
-        """With NCCL, only the current stream waits. One thread issues all of those, so ranks keep one order."""
+        tensor = arguments[0][0] if isinstance(arguments[0], list) else arguments[0]
+        with self._stopwatch.stage(EXCHANGE):
+            if tensor.is_cuda:
+                self._run_on_nccl(tensor.device, collective, *arguments)
+            else:
+                self._run_on_gloo(collective, *arguments)
+
+    def _run_on_gloo(self, collective: str, *arguments: Any) -> None:
         # This reference keeps the group open through a `close` on another thread.
         if (group := self._group) is None:
-            raise TransientError("This rank has left its peers.")
+            raise TransientError(_HAS_LEFT)
         try:
-            with losing_peers(), self._stopwatch.stage(EXCHANGE):
-                if arguments[0][0].is_cuda if isinstance(arguments[0], list) else arguments[0].is_cuda:
-                    group = self._nccl = self._nccl or dist.ProcessGroupNCCL(
-                        dist.PrefixStore("nccl", self._store), self.rank, self.size, self._timeout
-                    )
+            with losing_peers():
                 getattr(group, collective)(*arguments).wait()
         finally:
             del group  # Or the traceback would keep its connections open.
+
+    def _run_on_nccl(self, device: torch.device, collective: str, *arguments: Any) -> None:
+        """Queue a collective, for which only the current stream waits. One thread issues all, so they keep an order."""
+        if collective not in self._set_up:
+            self._run_on_gloo("barrier")  # NCCL would wait without end for a peer that is lost already.
+        if self._group is None:
+            raise TransientError(_HAS_LEFT)
+        timer = CudaTimer(device)
+        try:
+            if (nccl := self._nccl) is None:
+                store = dist.PrefixStore("nccl", self._store)
+                nccl = self._nccl = dist.ProcessGroupNCCL(store, self.rank, self.size, self._timeout)
+            getattr(nccl, collective)(*arguments).wait()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            cause = " ".join(str(error).partition("Exception raised from")[0].split())
+            if collective in self._set_up or self._group is None or any(sign in cause for sign in _PEER_IS_GONE):
+                raise TransientError(f"Lost contact with another worker or shard: {cause}") from None
+            raise EmbankError(
+                f"NCCL could not be set up on rank {self.rank}: {cause} For more, set NCCL_DEBUG=INFO. Usual causes "
+                "are a small /dev/shm, and a wrong NCCL_SOCKET_IFNAME."
+            ) from None
+        timer.stop()
+        self._set_up.add(collective)
+        self._stopwatch.add_collective(timer)
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Adds the tensor up over all ranks, in place."""

@@ -60,7 +60,10 @@ class Cache:
         chunk, filled = max(1, _FLUSH_BYTES // self._layout.row_bytes), self.tier.slots.filled
         for start in range(0, filled, chunk):
             self._evict(np.arange(start, min(start + chunk, filled)))
+        old = self.tier
         self.resize(0)
+        for rows in (old.weights, old.state):  # Past steps' lookups and a snapshot may still refer to these tensors.
+            rows.data = rows.new_empty(0, rows.shape[1])
 
     def close(self) -> None:
         """Close the store and free the slots. Rows that are still cached are not written back."""

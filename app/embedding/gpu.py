@@ -4,10 +4,11 @@ import torch
 import triton
 from torch import Tensor
 
+from ..system.streams import on_device
 from .optimizers import Update, moment_sizes
 from .reference import DeviceBags, TorchBackend
 from .rounding import GRIDS, FloatFormat
-from .tbe import cuda_can_pool, has_fbgemm, tbe_pool
+from .tbe import cuda_can_pool, has_fbgemm_for, tbe_pool
 from .triton_kernels import add_runs, update_rows
 
 _CHUNK, _MOST_COLUMNS, _NUMBERS_PER_PROGRAM = 32, 128, 1024
@@ -18,7 +19,7 @@ class GpuBackend(TorchBackend):
     """The back end for rows on a GPU. Under Triton's interpreter it runs on the CPU too."""
 
     def pool(self, rows: Tensor, bags: DeviceBags) -> Tensor:
-        fits = has_fbgemm() and cuda_can_pool(rows) and len(bags.indices)
+        fits = has_fbgemm_for(rows.device.type) and cuda_can_pool(rows) and len(bags.indices)
         return tbe_pool(rows, bags) if fits else super().pool(rows, bags)
 
     def accumulate(self, gradients: Tensor, bags: DeviceBags, pooled_gradients: Tensor) -> None:
@@ -41,18 +42,29 @@ class GpuBackend(TorchBackend):
         width = triton.next_power_of_2(dim)
         rows = max(1, _NUMBERS_PER_PROGRAM // width)
         scale = update.scale if isinstance(update.scale, Tensor) else gradients.new_full((), update.scale)
-        update_rows[(triton.cdiv(len(slots), rows),)](
-            weights.view(torch.int16) if weights.dtype == torch.bfloat16 else weights,
-            state if state.numel() else gradients,  # A kernel takes no null pointer, even one that it never follows.
-            *(slots, gradients, scale, update.noise, len(slots)),
-            *map(float, (*update.coefficients, grid.largest)),
-            *(dim, *moment_sizes(update.config.optimizer, dim), grid.mantissa_bits, grid.least_exponent, rows, width),
-            num_warps=min(4, max(1, rows * width // 32)),
-        )
+        with on_device(weights.device):
+            update_rows[(triton.cdiv(len(slots), rows),)](
+                weights.view(torch.int16) if weights.dtype == torch.bfloat16 else weights,
+                state
+                if state.numel()
+                else gradients,  # A kernel takes no null pointer, even one that it never follows.
+                *(slots, gradients, scale, update.noise, len(slots)),
+                *map(float, (*update.coefficients, grid.largest)),
+                *(
+                    dim,
+                    *moment_sizes(update.config.optimizer, dim),
+                    grid.mantissa_bits,
+                    grid.least_exponent,
+                    rows,
+                    width,
+                ),
+                num_warps=min(4, max(1, rows * width // 32)),
+            )
 
 
 def _add_runs(target: Tensor, keys: Tensor, *others: Tensor | None) -> None:
     dim = target.shape[1]
     width = min(triton.next_power_of_2(dim), _MOST_COLUMNS)
     programs = triton.cdiv(len(keys), _CHUNK), triton.cdiv(dim, width)
-    add_runs[programs](target, keys, *others, len(keys), dim, _CHUNK, width, num_warps=1)
+    with on_device(target.device):
+        add_runs[programs](target, keys, *others, len(keys), dim, _CHUNK, width, num_warps=1)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 
 import torch
 from torch import Tensor
@@ -24,6 +25,20 @@ def has_fbgemm() -> bool:
     except (ImportError, OSError) as error:
         logging.getLogger(__name__).warning(
             "FBGEMM did not load (%s), so torch pools instead. The `cpu` and `gpu` extras install it.", error
+        )
+        return False
+    return True
+
+
+@functools.cache
+def has_fbgemm_for(device_type: str) -> bool:
+    """Return whether FBGEMM loads, and is a build that has kernels for this kind of device."""
+    if not has_fbgemm():
+        return False
+    if device_type == "cuda" and sys.modules["fbgemm_gpu"].__variant__ == "cpu":
+        logging.getLogger(__name__).warning(
+            "This FBGEMM is the build for CPUs, from the `cpu` extra, so torch pools on the GPU. For FBGEMM's CUDA "
+            "kernels, uninstall fbgemm-gpu-cpu and install the `gpu` extra."
         )
         return False
     return True

@@ -15,7 +15,7 @@ from ..models.user_modules import import_model_from
 from ..system.background import in_background
 from ..system.memory import keep_freed_memory
 from ..system.process import allow_many_open_files
-from ..system.stopwatch import Position, Stopwatch
+from ..system.stopwatch import Position
 from ..tracking.events import Event
 from ..training.checkpointing import TrainerHooks
 from ..training.job import Job
@@ -64,20 +64,21 @@ class Supervisor:
     ) -> None:
         self._post, self._attempt, self._rank = post, attempt, rank
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._stopwatch: Stopwatch | None = None
+        self._world: World | None = None
         self.host = TrainerHooks(self._events.put, mirror=mirror)
 
         def run_rank() -> EmbankError | None:
             try:
                 if device.type == "cuda":
                     torch.cuda.set_device(device)
-                world = meet()
-                self._stopwatch = world.stopwatch
+                world = self._world = meet()
                 run_job(job, world, device, self.host)
             except EmbankError as error:
                 return type(error)(str(error))  # Without its frames, which hold the shard's memory.
             except BaseException as error:
                 return explain(error, rank, job.config.model.name)
+            finally:
+                self._world = None  # Its store would keep the meeting's port open.
             return None
 
         self.outcome = in_background(run_rank, "rank")
@@ -95,10 +96,13 @@ class Supervisor:
             orders = self.post(events, error)
             if orders.stop:
                 self.host.stop.set()
+            if (world := self._world) and (orders.failure or orders.broken):
+                world.abort()
             if done or orders.failure or orders.broken:
                 return orders
 
     def post(self, events: list[Event], error: EmbankError | None) -> Orders:
-        position = self._stopwatch.position() if self._stopwatch else Position("start", 0, waits_for_peers=True)
+        world = self._world
+        position = world.stopwatch.position() if world else Position("start", 0, waits_for_peers=True)
         seen = None if self.outcome.done() else Heartbeat.of_this_process(self._rank, position)
         return self._post(self._attempt, self._rank, events, error, seen)

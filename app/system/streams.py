@@ -1,12 +1,22 @@
 """Streams of work on a device, and the events by which one waits for another. On the CPU, work is done at once."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+
+
+def on_device(device: torch.device) -> AbstractContextManager:
+    """Make a GPU the calling thread's current one, for the length of a block. For the CPU it does nothing.
+
+    Every thread starts on GPU 0, which may be another worker's. Triton launches on the current GPU, whichever has the
+    tensors, and leaving `torch.cuda.stream` makes a context on the GPU that was current.
+    """
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 class Event(Protocol):
@@ -78,7 +88,7 @@ class StagedStream(Stream):
 
 
 class CudaStream(StagedStream):
-    """A CUDA stream, with staging buffers in pinned memory.
+    """A CUDA stream, with staging buffers in pinned memory. Any thread may use it, whichever GPU is current there.
 
     Torch's allocators guard the buffers with events: a pinned buffer until its copy ends, and a buffer on the device
     until this stream and the compute stream are done with it.
@@ -88,26 +98,59 @@ class CudaStream(StagedStream):
         self._stream, self._compute = stream, torch.cuda.default_stream(stream.device)
 
     def run(self, work: Callable[[], object]) -> None:
-        with torch.cuda.stream(self._stream):
+        with self._on_device(), torch.cuda.stream(self._stream):
             work()
 
     def record_event(self) -> Event:
-        event = torch.cuda.Event(blocking=True)  # A thread that waits for it sleeps instead of spinning.
-        event.record(self._stream)
+        with self._on_device():
+            event = torch.cuda.Event(blocking=True)  # A thread that waits for it sleeps instead of spinning.
+            event.record(self._stream)
         return event
 
     def wait_event(self, mark: Any) -> None:
-        self._stream.wait_event(mark)
+        with self._on_device():
+            self._stream.wait_event(mark)
 
     def empty(self, like: np.ndarray, on_device: bool) -> Tensor:
         dtype = getattr(torch, like.dtype.name)
-        with torch.cuda.stream(self._stream):
+        with self._on_device(), torch.cuda.stream(self._stream):
             if not on_device:
                 return torch.empty(like.shape, dtype=dtype, pin_memory=True)
             tensor = torch.empty(like.shape, dtype=dtype, device=self._stream.device)
         if tensor.numel():
             tensor.record_stream(self._compute)
         return tensor
+
+    def _on_device(self) -> AbstractContextManager:
+        return on_device(self._stream.device)
+
+
+class CudaTimer:
+    """Times the work that is queued on a GPU's current stream between the constructor and `stop`. Nothing blocks."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._start = self._stop = self._record()
+
+    def stop(self) -> None:
+        self._stop = self._record()
+
+    def seconds(self) -> float | None:
+        """Return how long the work took on the GPU, or None if it has not ended."""
+        with on_device(self._device):
+            return self._start.elapsed_time(self._stop) / 1000 if self._stop.query() else None
+
+    def is_running(self) -> bool:
+        """Return whether the GPU is at this work now. Any thread may call it."""
+        with suppress(RuntimeError), on_device(self._device):  # The thread that trains reports a GPU's failure.
+            return self._start.query() and not self._stop.query()
+        return False
+
+    def _record(self) -> torch.cuda.Event:
+        with on_device(self._device):
+            event = torch.cuda.Event(enable_timing=True)
+            event.record()
+        return event
 
 
 @dataclass(frozen=True)

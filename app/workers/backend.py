@@ -14,13 +14,19 @@ from ray.train.v2.api.config import FailureConfig
 from ..errors import TransientError
 
 
+class _SharingGpus(Backend):
+    """Lets the workers on a node see each other's GPUs, without which NCCL cannot copy between them directly."""
+
+    share_cuda_visible_devices = True
+
+
 @dataclass
 class OwnProcessGroups(TorchConfig):
     """Ranks make their own process groups, one for each thread, so Ray Train's default one is left out."""
 
     @property
     def backend_cls(self) -> type[Backend]:
-        return Backend
+        return _SharingGpus
 
 
 class RunFailedError(Exception):

@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from app.config import EmbeddingConfig
 from app.embedding.cpu import CpuBackend
@@ -12,6 +10,7 @@ from app.embedding.gpu import GpuBackend
 from app.embedding.optimizers import Update, row_layout
 from app.embedding.reference import DeviceBags, TorchBackend
 from app.embedding.tbe import has_fbgemm
+from tests.support.optional import HealthCheck, given, settings, st
 from tests.support.plain import MASK, splitmix
 
 OPTIMIZERS = ["sgd", "rowwise_adagrad", "adagrad", "partial_rowwise_adam", "adam"]
