@@ -30,9 +30,9 @@ class CpuBackend(TorchBackend):
         super().__init__(torch.device("cpu"))
 
     def allocate(self, rows: int, width: int, dtype: str = "float32") -> Tensor:
-        return torch.from_numpy(lazy_zeros((rows, width), F32 if dtype == "float32" else np.int16)).view(
-            getattr(torch, dtype)
-        )
+        # A DataLoader forks its workers in every epoch, which would double the cache's memory.
+        zeros = lazy_zeros((rows, width), F32 if dtype == "float32" else np.int16, wipe_on_fork=True)
+        return torch.from_numpy(zeros).view(getattr(torch, dtype))
 
     def read_rows(self, source: Tensor, slots: np.ndarray, values: np.ndarray) -> None:
         copy_rows(values, None, as_stored(source).numpy(), slots)

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 import psutil
 
-_MAP_NORESERVE = 0x4000
+_MAP_NORESERVE, _MADV_WIPEONFORK = 0x4000, 18
 _LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
@@ -51,9 +51,16 @@ def map_pages(size: int) -> mmap.mmap:
     return pages
 
 
-def lazy_zeros(shape: tuple[int, ...], dtype: npt.DTypeLike) -> np.ndarray:
-    """Return a page-aligned array of zeros, whose pages take memory only once they are written."""
-    return np.ndarray(shape, dtype, map_pages(math.prod(shape) * np.dtype(dtype).itemsize))
+def lazy_zeros(shape: tuple[int, ...], dtype: npt.DTypeLike, wipe_on_fork: bool = False) -> np.ndarray:
+    """Return a page-aligned array of zeros, whose pages take memory only once they are written.
+
+    With `wipe_on_fork`, a fork sees zeros. Otherwise it keeps the old copy of every page that this process changes.
+    """
+    pages = map_pages(math.prod(shape) * np.dtype(dtype).itemsize)
+    if wipe_on_fork:
+        with suppress(OSError):  # It only saves memory, and a kernel may lack it.
+            pages.madvise(_MADV_WIPEONFORK)
+    return np.ndarray(shape, dtype, pages)
 
 
 def keep_freed_memory() -> None:

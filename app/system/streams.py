@@ -115,7 +115,7 @@ class CudaStream(StagedStream):
         dtype = getattr(torch, like.dtype.name)
         with self._on_device(), torch.cuda.stream(self._stream):
             if not on_device:
-                return torch.empty(like.shape, dtype=dtype, pin_memory=True)
+                return torch.empty(like.shape, dtype=dtype, device="cpu", pin_memory=True)
             tensor = torch.empty(like.shape, dtype=dtype, device=self._stream.device)
         if tensor.numel():
             tensor.record_stream(self._compute)
