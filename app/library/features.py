@@ -43,7 +43,10 @@ def read_features(features: Any, known: Collection[str], copy: bool = False) -> 
         )
     if isinstance(features, Mapping):
         for name in (name for name in features if name not in known):
-            raise InputError(f"No table has the feature {name!r}.{suggest(str(name), known)} Known: {_listed(known)}.")
+            raise InputError(
+                f"No table has the feature {name!r}.{suggest(str(name), known)} Known: {_listed(known)}. "
+                "Leave other keys, such as labels, out of what the tables are given."
+            )
     elif _is_keyed_jagged(features):
         features = features.to_dict()
     else:
@@ -129,7 +132,8 @@ def _to_arrow(name: str, given: Any, copy: bool) -> pa.Array:
     if isinstance(given, np.ndarray) and given.dtype.kind in "biuf":
         if given.ndim not in (1, 2):
             raise InputError(f"The feature {name!r} has the shape {list(given.shape)}. Give {_FORMS}.")
-        flat = pa.array(given.flatten() if copy else given.ravel(), from_pandas=True)
+        wide = np.int64 if given.dtype.kind in "iu" and given.itemsize < 8 else given.dtype  # So equal ids are equal.
+        flat = pa.array(given.astype(wide, order="C", copy=copy).ravel(), from_pandas=True)
         if given.ndim == 1:
             return flat
         return pa.LargeListArray.from_arrays(np.arange(len(given) + 1) * given.shape[1], flat)

@@ -33,6 +33,11 @@ class Loop:
         return self._step
 
     @property
+    def is_inherited(self) -> bool:
+        """Whether this is only a copy in a fork, such as a DataLoader's worker."""
+        return os.getpid() != self._process
+
+    @property
     def has_gradient(self) -> bool:
         return self._step is not None and self._step.has_gradient
 
@@ -73,11 +78,11 @@ class Loop:
                 self._end_step("the next item of prefetch()")
             prefetcher.take(self._begin_step)  # The end, which the other ranks must have reached too.
         finally:
-            if self._prefetcher is prefetcher:
+            if self._prefetcher is prefetcher and not self.is_inherited:
                 self._stop_prefetching()
 
     def close(self) -> None:
-        if os.getpid() != self._process:  # A DataLoader's worker is a fork, and has only a copy of this object.
+        if self.is_inherited:
             return
         try:
             self._stop_prefetching()

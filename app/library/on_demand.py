@@ -1,5 +1,6 @@
 """A step without `prefetch`, whose rows are fetched by each forward pass."""
 
+import warnings
 from collections.abc import Callable
 
 from torch import Tensor
@@ -13,6 +14,8 @@ from .features import Features
 from .open_step import MicroBatch, OpenStep
 from .sharded import ShardedTables
 
+_SUSPICIOUSLY_MANY_PASSES = 256
+
 
 class OnDemandStep(OpenStep):
     """Takes each forward pass through the engine as a step of its own, and merges them for the update."""
@@ -25,7 +28,12 @@ class OnDemandStep(OpenStep):
 
     def forward(self, read: Callable[[], Features]) -> dict[str, Tensor]:
         tables, features = self._tables, Features()
-        self._send_gradients("is in a forward pass", lambda: self._check_open("A forward pass"))
+        if len(self._send_gradients("is in a forward pass", self._check_open)) == _SUSPICIOUSLY_MANY_PASSES:
+            warnings.warn(
+                f"EmbeddingTables has had {_SUSPICIOUSLY_MANY_PASSES} backward passes without tables.step(). Rows move "
+                "only in that call: neither backward() nor an optimizer moves them.",
+                stacklevel=1,
+            )
 
         def decode() -> list[Jagged]:
             features.update(read())
@@ -67,7 +75,14 @@ class OnDemandStep(OpenStep):
         by_bank = [[lookup.rows for lookup in same] for same in zip(*(x.lookups for x in steps), strict=True)]
         if shard.bytes_of([sum(map(len, rows)) for rows in by_bank]) > shard.cache_size:  # Counting shared rows twice.
             unions = (Distinct.union([x.tables for x in rows], [x.ids for x in rows]) for rows in by_bank)
-            shard.check_room(step.number, list(map(len, unions)))
+            try:
+                shard.check_room(step.number, list(map(len, unions)))
+            except InputError as error:
+                if not self._micro_batches:
+                    raise
+                raise InputError(
+                    f"{error} These are the rows of {len(steps)} forward passes, with no tables.step() between them."
+                ) from None
 
     def _join(self, trained: list[MicroBatch]) -> SparseStep:
         if len(trained) == 1 and trained[0].step is self._pinned:

@@ -1,6 +1,5 @@
 """The step under way in a user's loop: its forward passes, the gradients that come back, and the update."""
 
-import functools
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -19,6 +18,25 @@ from .sharded import ShardedTables
 Gradients = Sequence[Tensor | None]
 
 
+@dataclass
+class Inbox:
+    """Takes the gradients of one forward pass.
+
+    The autograd graph holds this and nothing else of the step, since a user may keep every step's loss.
+    """
+
+    unsent: list[Gradients] = field(default_factory=list)
+    """From each backward pass that has not reached the shards yet."""
+    has_gradient: bool = False
+    ended_by: str | None = None
+
+    def receive(self, gradients: Gradients) -> None:
+        """Keep a backward pass's gradients. Autograd calls it, on a thread of its own if the device is a GPU."""
+        _check_not_ended("A backward pass", self.ended_by)
+        self.unsent.append([None if gradient is None else gradient.detach() for gradient in gradients])
+        self.has_gradient = True
+
+
 @dataclass(eq=False)
 class MicroBatch:
     """One forward pass in training."""
@@ -26,10 +44,8 @@ class MicroBatch:
     step: SparseStep
     index: int
     """Its place in that step's layout."""
-    unsent: list[Gradients] = field(default_factory=list)
-    """From each backward pass that has not reached the shards yet."""
-    has_gradient: bool = False
-    receiver: Callable[[], object] = lambda: None
+    inbox: Inbox
+    receiver: Callable[[], object]
     """A weak reference into the autograd graph. Once that is freed, no more gradients can come."""
 
 
@@ -62,7 +78,7 @@ class OpenStep(ABC):
 
     @property
     def has_gradient(self) -> bool:
-        return any(micro_batch.has_gradient for micro_batch in self._micro_batches)
+        return any(micro_batch.inbox.has_gradient for micro_batch in self._micro_batches)
 
     def squared_norm(self) -> Tensor:
         """End the backward passes, and return the squared norm of the rows' averaged gradients. It is a collective."""
@@ -90,39 +106,35 @@ class OpenStep(ABC):
         if self._ended_by:
             return self.discard("zero_grad()")
         for micro_batch in self._micro_batches:
-            micro_batch.unsent, micro_batch.has_gradient = [], False
+            micro_batch.inbox.unsent, micro_batch.inbox.has_gradient = [], False
             for lookup in micro_batch.step.pooling:
                 lookup.zero_grad()
 
     def discard(self, cause: str) -> None:
         """End the step without moving any more rows. A later backward pass is told the `cause`."""
         if not self.is_over:
-            self._micro_batches, self._ended_by, self.is_over = [], cause, True
+            self._end_passes(cause)
+            self._micro_batches, self.is_over = [], True
             if self._whole:
                 self._engine.release(self._whole)
             self._whole = None
             self._release()
 
-    def _check_open(self, what: str) -> None:
-        if self._ended_by:
-            raise InputError(
-                f"{what} came after {self._ended_by}, which ended the tables' step. Run every micro-batch's forward "
-                "and backward pass first, and do not keep vectors for a later step: detach them, or look them up again."
-            )
+    def _end_passes(self, cause: str) -> None:
+        """Refuse every later forward and backward pass of this step."""
+        self._ended_by = cause
+        for micro_batch in self._micro_batches:
+            micro_batch.inbox.unsent, micro_batch.inbox.ended_by = [], cause
+
+    def _check_open(self) -> None:
+        _check_not_ended("A forward pass", self._ended_by)
 
     def _pool(self, step: SparseStep, index: int, features: Features) -> dict[str, Tensor]:
-        self._micro_batches.append(micro_batch := MicroBatch(step, index))
-        receive = functools.partial(self._receive, micro_batch)
-        micro_batch.receiver = weakref.ref(receive)
+        receive = (inbox := Inbox()).receive
+        self._micro_batches.append(MicroBatch(step, index, inbox, weakref.ref(receive)))
         anchor = torch.empty(0, requires_grad=True)
         sums = _Tap.apply(anchor, receive, lambda: self._engine.pool(step, index))
         return self._tables.vectors(step, index, sums, features)
-
-    def _receive(self, micro_batch: MicroBatch, gradients: Gradients) -> None:
-        """Keep a backward pass's gradients. Autograd calls it, on a thread of its own if the device is a GPU."""
-        self._check_open("A backward pass")
-        micro_batch.unsent.append([None if gradient is None else gradient.detach() for gradient in gradients])
-        micro_batch.has_gradient = True
 
     def _send_gradients(self, purpose: str, check: Callable[[], object] = lambda: None) -> list[MicroBatch]:
         """Add all ranks' new gradients to their rows', and return the micro-batches that have any on some rank.
@@ -132,7 +144,7 @@ class OpenStep(ABC):
 
         def describe() -> list[tuple[int, bool, bool]]:
             check()
-            return [(len(x.unsent), x.has_gradient, x.receiver() is not None) for x in self._micro_batches]
+            return [(len(x.inbox.unsent), x.inbox.has_gradient, x.receiver() is not None) for x in self._micro_batches]
 
         ranks = on_every_rank(self._tables.process_group, purpose, describe)
         if any(len(theirs) != len(self._micro_batches) for theirs in ranks):
@@ -142,7 +154,7 @@ class OpenStep(ABC):
             for micro_batch, *states in zip(self._micro_batches, *ranks, strict=True):
                 passes, has_gradient, may_get_one = map(max, zip(*states, strict=True))
                 for _ in range(passes):
-                    gradients = micro_batch.unsent.pop(0) if micro_batch.unsent else nothing
+                    gradients = micro_batch.inbox.unsent.pop(0) if micro_batch.inbox.unsent else nothing
                     self._engine.accumulate(micro_batch.step, micro_batch.index, gradients)
                 trained += [micro_batch] * has_gradient
                 kept += [micro_batch] * (has_gradient or may_get_one)
@@ -156,8 +168,16 @@ class OpenStep(ABC):
             with self._tables.changing():
                 self._whole = self._join(trained)
                 self._engine.reduce(self._whole)
-        self._ended_by = self._ended_by or call
+        self._end_passes(self._ended_by or call)
         return self._whole
+
+
+def _check_not_ended(what: str, ended_by: str | None) -> None:
+    if ended_by:
+        raise InputError(
+            f"{what} came after {ended_by}, which ended the tables' step. Run every micro-batch's forward and "
+            "backward pass first, and do not keep vectors for a later step: detach them, or look them up again."
+        )
 
 
 class _Tap(torch.autograd.Function):

@@ -1,7 +1,7 @@
 """Makes a rank's part of the tables: new, or from a save. Both are collectives over the user's process group."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import torch
 import torch.distributed as dist
@@ -10,7 +10,7 @@ from ..checkpoint.folder import Folder
 from ..distributed.agreement import on_every_rank
 from ..distributed.from_torch import world_from_torch
 from ..distributed.process_group import ProcessGroup
-from ..errors import InputError
+from ..errors import InputError, TransientError
 from .ids import IdDecoder
 from .loading import Found, find_saved
 from .sharded import ShardedTables
@@ -32,8 +32,10 @@ def load_tables(
     earlier: ShardedTables | None,
 ) -> ShardedTables:
     """Return tables with the folder's rows, and load the objects' states. The `earlier` tables stay as they are."""
-    if earlier and not earlier.failure:  # Ranks that are doing something else are waiting in this group.
-        on_every_rank(earlier.process_group, "is loading", lambda: None)
+    if earlier:
+        # Ranks that are doing something else are waiting in this group. One whose shard has failed has left it.
+        with suppress(TransientError):
+            on_every_rank(earlier.process_group, "is loading", lambda: None)
     found: list[Found] = []
 
     def find() -> str:

@@ -131,7 +131,7 @@ class PrefetchedStep(OpenStep):
         return self._pool(self._step, self._passes - 1, self._announced[self._passes - 1])
 
     def _check_announced(self, read: Callable[[], Features]) -> None:
-        self._check_open("A forward pass")
+        self._check_open()
         remedy = (
             "prefetch's `features` must return the argument of each of a step's calls, in order. A lookup that trains "
             "nothing may go unannounced under torch.no_grad()."

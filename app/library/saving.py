@@ -4,7 +4,7 @@ import dataclasses
 import re
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from ..checkpoint.folder import Folder
@@ -57,14 +57,16 @@ class Save:
             files.write(self._folder, f"files/tables-{name}-rank-{group.rank}")
             return [list(map(dataclasses.asdict, own)) for own in (files.rows, files.counters)]
 
-        try:
-            manifest = self._manifest(name, rows, on_every_rank(group, "is saving", write_own))
-            on_every_rank(group, "is saving", lambda: self._complete(manifest) if self._is_first else None)
-        except EmbankError:
-            files.delete_after_failure(self._folder)
-            raise
-        on_every_rank(group, "is saving", lambda: self._commit(manifest) if self._is_first else None)
-        tables.own_saves.add(name)
+        with ExitStack() as until_committed:
+            try:
+                manifest = self._manifest(name, rows, on_every_rank(group, "is saving", write_own))
+                until_committed.enter_context(deferring_interrupts())  # A handler's own save would delete these files.
+                on_every_rank(group, "is saving", lambda: self._complete(manifest) if self._is_first else None)
+            except EmbankError:
+                files.delete_after_failure(self._folder)
+                raise
+            on_every_rank(group, "is saving", lambda: self._commit(manifest) if self._is_first else None)
+            tables.own_saves.add(name)
 
     def _begin(self) -> str:
         check_stateful(self._objects)

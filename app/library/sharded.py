@@ -163,12 +163,12 @@ class ShardedTables:
     def changing(self) -> Iterator[None]:
         """Guard a change to the shard, which would lose rows if it stopped halfway.
 
-        Ctrl-C waits for its end. After an error the tables refuse all work, so that no save can store the damage.
+        Signals wait for its end. After an error the tables refuse all work, so that no save can store the damage.
         """
         with deferring_interrupts():
             try:
                 yield
-            except Exception as error:
+            except BaseException as error:
                 self.failure = self.failure or error
                 self.world.close()
                 raise

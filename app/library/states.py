@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
 
 from ..errors import InputError, suggest
 
@@ -29,7 +30,13 @@ def check_stateful(objects: Mapping[str, object]) -> None:
 
 def encode_states(objects: Mapping[str, Stateful]) -> bytes:
     """Return the objects' state dicts as one file. Refuse what `decode_states` could not read back."""
-    torch.save({name: _unwrapped(value).state_dict() for name, value in objects.items()}, content := io.BytesIO())
+    states = {name: _unwrapped(value).state_dict() for name, value in objects.items()}
+    for name in (name for name in states if any(hasattr(x, "device_mesh") for x in tree_leaves(states[name]))):
+        raise InputError(
+            f"The state of `{name}` is sharded over the ranks, and save() would store only the first rank's part. "
+            "Save it with torch.distributed.checkpoint."
+        )
+    torch.save(states, content := io.BytesIO())
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(content.getvalue())):
         raise InputError(
             f"The state of {' or '.join(objects)} holds {unsafe[0]}, which could only be loaded by running code from "

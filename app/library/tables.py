@@ -2,9 +2,11 @@
 
 import math
 import os
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NoReturn, Self, TypeVar
 
 import torch
@@ -34,14 +36,15 @@ class EmbeddingTables(torch.nn.Module):
 
     Under `torch.distributed` they are sharded over the ranks, and their gradients are averaged, as DDP's are. Every
     rank must then make the same calls in the same order. The tables have no parameters, so the dense model's optimizer
-    and DDP leave them alone. Wrong input and calls out of order raise `embank.InputError`. Use them from one thread.
+    and DDP leave them alone. Wrong input and calls out of order raise `embank.InputError`.
+    Calls from several threads take turns.
 
     Args:
         tables: For each table's name, the keys of a config's `tables.NAME`, such as `dim`, `features` and `pooling`.
         embedding: The keys of a config's `embedding`: the rows' optimizer, learning rate and type.
         storage: The keys of a config's `storage`: `dir` is a folder on SSD, and `cache_size` is for each rank.
         seed: Decides each row's first value. It is the same on all ranks.
-        device: Where the cache and the vectors are. `.to(device)` works too, before the tables are first used.
+        device: Where the cache and the vectors are. Default: torch's. `.to(device)` works too, before the first use.
         process_group: The ranks to shard over. Default: all, if `torch.distributed` is initialised by the first use.
         wire_dtype: The type in which vectors travel between ranks.
 
@@ -59,7 +62,7 @@ class EmbeddingTables(torch.nn.Module):
         storage: Mapping[str, Any] | None = None,
         seed: int = 0,
         *,
-        device: torch.device | str | int = "cpu",
+        device: torch.device | str | int | None = None,
         process_group: dist.ProcessGroup | None = None,
         wire_dtype: torch.dtype | str = "float32",
     ) -> None:
@@ -73,6 +76,7 @@ class EmbeddingTables(torch.nn.Module):
         self._loop: Loop | None = None
         self._close_loop: Callable[[], object] = lambda: None
         self._is_closed = self._has_saved = False
+        self._requires_grad, self._lock = True, threading.RLock()
 
     @property
     def feature_dims(self) -> dict[str, int]:
@@ -96,13 +100,12 @@ class EmbeddingTables(torch.nn.Module):
                 `(values, lengths, weights)`. Ids are integers or strings, in tensors, arrays or lists. A
                 KeyedJaggedTensor or an Arrow table serves for the whole dict.
         """
-        loop = self._opened()
 
         def read() -> Any:
             return read_features(features, self._decoder.names)
 
-        with torch.autocast(self._like.device.type, enabled=False):
-            if self.training and torch.is_grad_enabled():
+        with self._opened() as loop:
+            if self.training and self._requires_grad and torch.is_grad_enabled():
                 vectors = loop.current_step().forward(read)
             else:
                 vectors = loop.tables.look_up(read, first_values=self.training)
@@ -116,19 +119,25 @@ class EmbeddingTables(torch.nn.Module):
         Args:
             lr_factor: Multiplies the learning rates in this step, on top of `embedding.schedule`.
         """
-        loop = self._opened()
         if not 0 <= (lr_factor := float(lr_factor)) < math.inf:
             raise InputError(f"lr_factor is {lr_factor}. It must be a finite number, 0 or more.")
-        if not self.training and loop.has_gradient:
-            raise InputError("After eval() no row may change, but the tables have gradients. Call step() before it.")
-        loop.check_nothing_was_lost()
-        with torch.no_grad(), torch.autocast(self._like.device.type, enabled=False):
+        with self._opened() as loop, torch.no_grad():
+            if not self.training and loop.has_gradient:
+                raise InputError("After eval() no row may change, but the tables have gradients. Call step() first.")
+            self._check_sharded_over_all(loop)
+            loop.check_nothing_was_lost()
             loop.current_step().update(lr_factor)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients since the last step. `step` does that too, so this is only needed to skip a step."""
-        if self._loop:
-            self._loop.zero_grad()
+        with self._lock:
+            if self._loop:
+                self._loop.zero_grad()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze the tables, or thaw them. While they are frozen, they look rows up as under `torch.no_grad()`."""
+        self._requires_grad = requires_grad
+        return self
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, parameters: Iterable[Tensor] = ()) -> Tensor:
@@ -136,16 +145,17 @@ class EmbeddingTables(torch.nn.Module):
 
         Call it after the step's last backward pass, in place of `torch.nn.utils.clip_grad_norm_`.
         """
+        if isinstance(parameters, int | float):
+            raise InputError("max_norm comes first: tables.clip_grad_norm_(max_norm, model.parameters()).")
         if not max_norm > 0:
             raise InputError(f"max_norm is {max_norm}. It must be above 0.")
-        step = self._opened().current_step()
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         dense = torch.nn.utils.get_total_norm([x.grad for x in parameters if x.grad is not None])
-        with torch.autocast(self._like.device.type, enabled=False):
-            square = step.squared_norm()
-        norm = (square + dense.to(square).square()).sqrt()
+        with self._opened() as loop:
+            square = (step := loop.current_step()).squared_norm()
+            norm = (square + dense.to(square).square()).sqrt()
+            step.rescale((max_norm / (norm + 1e-6)).clamp(max=1))
         torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-        step.rescale((max_norm / (norm + 1e-6)).clamp(max=1))
         return norm
 
     def prefetch(self, steps: Iterable[T], features: Callable[[T], Any] | None = None) -> Iterator[T]:
@@ -164,10 +174,12 @@ class EmbeddingTables(torch.nn.Module):
             ...         loss(model(tables(x)), labels).backward()
             ...     tables.step()
         """
-        if self.training:
-            yield from self._opened().prefetch(steps, features or (lambda step: step))
-        else:
+        if not (self.training and self._requires_grad):
             yield from steps
+            return
+        with self._opened() as loop:
+            prefetched = loop.prefetch(steps, features or (lambda step: step))
+        yield from prefetched
 
     def fit_buckets(self, features: Any) -> None:
         """Find the boundaries of the tables whose `buckets` is a number, before the tables are first used.
@@ -192,9 +204,11 @@ class EmbeddingTables(torch.nn.Module):
             >>> tables.save("saved", model=model, optimizer=optimizer)
         """
         self._has_saved = True
-        Save(self._opened().tables, _folder(path), stateful).write()
+        with self._opened() as loop:
+            self._check_sharded_over_all(loop)
+            Save(loop.tables, _folder(path), stateful).write()
 
-    def load(self, path: str | os.PathLike[str], strict: bool = True, **stateful: Stateful) -> None:
+    def load(self, path: str | os.PathLike[str], *, strict: bool = True, **stateful: Stateful) -> None:
         """Replace the rows, their optimizer state, `steps` and the seed with saved ones, on any number of ranks.
 
         If it fails, the tables stay as they were.
@@ -204,18 +218,20 @@ class EmbeddingTables(torch.nn.Module):
             strict: Whether the same tables must have been saved. If not, those that are new start afresh.
             stateful: Objects that were passed to `save`, under the same names.
         """
-        self._check_not_closed()
-        where, earlier = (self._process_group, self._like.device), self._loop.tables if self._loop else None
-        self._use(load_tables(self._decoder, *where, _folder(path), strict, stateful, earlier))
+        with self._turn():
+            where, earlier = (self._process_group, self._like.device), self._loop.tables if self._loop else None
+            self._use(load_tables(self._decoder, *where, _folder(path), strict, stateful, earlier))
 
     def stats(self) -> dict[str, dict[str, int]]:
         """Return each table's `rows`, and its cache and SSD traffic in training so far, summed over the ranks."""
-        return self._opened().tables.counters()
+        with self._opened() as loop:
+            return loop.tables.counters()
 
     def close(self) -> None:
         """Free the cache and the scratch files, and so lose what is not saved. The end of a `with` block calls it."""
-        self._is_closed = True
-        self._close_loop()
+        with self._lock:
+            self._is_closed = True
+            self._close_loop()
 
     def __enter__(self) -> Self:
         return self
@@ -248,23 +264,43 @@ class EmbeddingTables(torch.nn.Module):
         self._like = like
         return self
 
-    def _opened(self) -> Loop:
-        """Return the loop. The first call makes the shards, which is a collective."""
-        self._check_not_closed()
-        if self._loop is None:
-            self._use(start_tables(self._decoder, self._process_group, self._like.device))
-        assert self._loop is not None
-        self._loop.tables.check_intact()
-        return self._loop
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Keep other threads out of the block, and the user's autocast. Refuse tables that cannot be used here."""
+        if self._loop and self._loop.is_inherited:
+            raise InputError(
+                "The tables are in use in the process that this one was forked from, and only there. Look rows up in "
+                "the training loop and not in a DataLoader's worker, or make new tables here and load() a save."
+            )
+        if self._like.is_meta:
+            raise InputError("The tables are on the meta device. First call to_empty(device=...), or pass device=.")
+        with self._lock, torch.autocast(self._like.device.type, enabled=False):
+            if self._is_closed:
+                raise InputError("These tables have been closed. Make new ones, and load() what was saved.")
+            yield
+
+    @contextmanager
+    def _opened(self) -> Iterator[Loop]:
+        """Take a turn with the loop. The first one makes the shards, which is a collective."""
+        with self._turn():
+            if self._loop is None:
+                self._use(start_tables(self._decoder, self._process_group, self._like.device))
+            assert self._loop is not None
+            self._loop.tables.check_intact()
+            yield self._loop
 
     def _use(self, tables: ShardedTables) -> None:
         close_earlier, self._loop, self._decoder = self._close_loop, Loop(tables), tables.decoder
         self._close_loop = weakref.finalize(self, self._loop.close)
         close_earlier()
 
-    def _check_not_closed(self) -> None:
-        if self._is_closed:
-            raise InputError("These tables have been closed. Make new ones, and load() what was saved.")
+    def _check_sharded_over_all(self, loop: Loop) -> None:
+        """Refuse to let each rank train rows of its own, beside a model that DDP keeps the same."""
+        if self._process_group is None and dist.is_initialized() and dist.get_world_size() != loop.tables.world.size:
+            raise InputError(
+                "The tables were first used before init_process_group(), so they are not sharded over its ranks. "
+                "Call it before the first forward pass or load()."
+            )
 
 
 def _folder(path: str | os.PathLike[str]) -> Folder:

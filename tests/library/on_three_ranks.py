@@ -1,11 +1,15 @@
 """What test_distributed.py runs under torchrun. One launch serves every check, since starting ranks is slow."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from embank.embedding.shard import Shard
+from torch.distributed import tensor as dtensor
 
 import embank
 from tests.library.checks import assert_close, first, rows, train, x
@@ -99,7 +103,29 @@ def one_ranks_mistake_is_raised_on_all(rank):
     assert_close(rows(tables, 1), first(1) - 3)
 
 
+def all_ranks_load_a_save_after_one_ranks_shard_has_failed(rank):
+    tables = make()
+    train(tables, 1)
+    tables.save(FOLDER / "whole")
+    failing = mock.patch.object(Shard, "update", side_effect=embank.EmbankError("The disk has failed."))
+    with failing if rank == 1 else nullcontext(), pytest.raises(embank.EmbankError, match=r"The disk|Lost contact"):
+        [train(tables, 1) for _ in range(2)]
+    tables.load(FOLDER / "whole")
+    assert_close(rows(tables, 1), first(1) - 3)
+
+
+def what_would_keep_only_one_ranks_part_is_refused(rank):
+    for call in (USED_TOO_EARLY.step, lambda: USED_TOO_EARLY.save(FOLDER / "early")):
+        with pytest.raises(embank.InputError, match=r"first used before init_process_group\(\)"):
+            call()
+    model, mesh = torch.nn.Module(), dtensor.init_device_mesh("cpu", (3,))
+    model.register_buffer("weight", dtensor.ones(3, device_mesh=mesh, placements=[dtensor.Shard(0)]))
+    with pytest.raises(embank.InputError, match="The state of `model` is sharded over the ranks"):
+        make().save(FOLDER / "sharded", model=model)
+
+
 if __name__ == "__main__":
+    (USED_TOO_EARLY := make())(x(1))
     dist.init_process_group("gloo")
     for check in (
         every_sharding_agrees_with_plain_pytorch,
@@ -108,6 +134,8 @@ if __name__ == "__main__":
         the_tables_may_lie_inside_ddp,
         a_group_of_some_ranks_shards_over_those,
         one_ranks_mistake_is_raised_on_all,
+        all_ranks_load_a_save_after_one_ranks_shard_has_failed,
+        what_would_keep_only_one_ranks_part_is_refused,
     ):
         check(dist.get_rank())
         print("passed", check.__name__, flush=True)

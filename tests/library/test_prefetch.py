@@ -53,6 +53,26 @@ def test_a_data_loader_with_workers_feeds_it(make):
     assert_close(rows(tables, *range(40)), first(*range(40)) - 2)
 
 
+def test_a_data_loaders_worker_has_no_copy_of_the_cache_and_may_not_use_the_tables(make):
+    tables = make()
+    train(tables, 1)
+    cache = tables._loop.tables.shard.caches[0].tier.weights
+
+    def in_the_worker(_):
+        with pytest.raises(InputError, match="in use in the process that this one was forked from"):
+            tables(x(1))
+        return bool(cache.numpy().any())
+
+    assert list(DataLoader([0], collate_fn=in_the_worker, num_workers=1)) == [False]
+    assert cache.any()
+
+
+def test_announced_ids_may_come_back_in_another_integer_type(make):
+    tables = make()
+    run(tables, [x(1)], features=lambda step: {"x": step["x"].int()})
+    assert_close(rows(tables, 1), first(1) - 1)
+
+
 def test_steps_may_be_skipped(make):
     tables = make(storage=TEN_ROWS)
     for step, features in enumerate(tables.prefetch(overlapping())):

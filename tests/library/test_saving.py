@@ -149,6 +149,8 @@ def test_a_load_that_fails_says_why_and_changes_nothing(make, tmp_path):
         tables.load(tmp_path / "nothing")
     with pytest.raises(InputError, match=r"no state named 'modle'\. Did you mean 'model'"):
         tables.load(saved, modle=model)
+    with pytest.raises(TypeError, match="positional"):  # Not taken for `strict`.
+        tables.load(saved, model)
     with pytest.raises(RuntimeError, match="size mismatch"):
         tables.load(saved, model=torch.nn.Linear(2, 1))
     for path in [saved / MANIFEST, *(saved / "files").iterdir()]:

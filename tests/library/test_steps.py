@@ -1,8 +1,11 @@
 """What moves a row and what does not, and calls that come out of order."""
 
 import copy
+import gc
 import os
 import signal
+import threading
+import weakref
 
 import pytest
 import torch
@@ -53,6 +56,41 @@ def test_forward_passes_that_are_thrown_away_do_not_fill_the_cache(make):
         tables(x(*range(start, start + 5)))
     tables.step()
     assert (tables.stats()["item"]["rows"], tables.steps) == (0, 0)
+
+
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_losses_that_are_kept_do_not_keep_their_steps(make, monkeypatch, prefetch):
+    tables, steps, losses, lookups, update = make(), [x(1)] * 3, [], weakref.WeakSet(), Shard.update
+    monkeypatch.setattr(Shard, "update", lambda *given: (lookups.update(given[1].lookups), update(*given)))
+    for features in tables.prefetch(steps) if prefetch else steps:
+        losses.append(tables(features)["x"].sum())
+        losses[-1].backward()
+        tables.step()
+    assert lookups
+    train(tables, 1)
+    gc.collect()
+    assert len(lookups) == 1  # The last step's.
+
+
+def test_a_loop_that_never_calls_step_is_warned(make):
+    tables = make()
+    for _ in range(256):
+        tables(x(1))["x"].sum().backward()
+    with pytest.warns(UserWarning, match=r"256 backward passes without tables\.step\(\)"):
+        tables(x(1))
+
+
+def test_requires_grad_freezes_and_thaws_the_tables(make):
+    tables = make().requires_grad_(False)
+    for features in tables.prefetch([x(1)] * 2):
+        assert not tables(features)["x"].requires_grad
+    train(tables.requires_grad_(), 1)
+    assert_close(rows(tables, 1), first(1) - 1)
+
+
+def test_clipping_says_that_its_arguments_come_in_another_order_than_torchs(make):
+    with pytest.raises(InputError, match="max_norm comes first"):
+        make().clip_grad_norm_([torch.zeros(1)], 1.0)
 
 
 def test_zero_grad_skips_a_step_but_may_come_between_forward_and_backward(make):
@@ -109,7 +147,7 @@ def test_rows_that_outgrow_the_cache_are_refused_and_the_step_goes_on(make):
         tables(x(*range(11)))
     for _ in range(2):
         tables(x(*range(8)))["x"].sum().backward()
-    with pytest.raises(InputError, match="for its 11 rows"):
+    with pytest.raises(InputError, match=r"for its 11 rows.* of 3 forward passes, with no tables\.step\(\)"):
         tables(x(7, 8, 9, 10))
     tables.step()
     assert_close(rows(tables, 7), first(7) - 2)
@@ -162,6 +200,19 @@ def test_a_default_dtype_of_float64_is_followed(make, request):
     assert_close(rows(tables, 1), expected.double())
 
 
+def test_the_default_device_is_followed_only_when_the_tables_are_made(make):
+    features, expected = x(1), first(1) - 2
+    with torch.device("meta"):
+        tables = make(pooling="mean")
+        with pytest.raises(InputError, match=r"on the meta device\. First call to_empty"):
+            tables(features)
+        tables.to_empty(device="cpu")
+        for _ in range(2):
+            tables(features)["x"].sum().backward()
+        tables.step()
+    assert_close(rows(tables, 1), expected)
+
+
 def test_scratch_files_go_with_the_tables(make, tmp_path):
     with make(storage=TEN_ROWS) as tables:
         train(tables, 1)
@@ -180,6 +231,31 @@ def test_ctrl_c_waits_for_the_end_of_an_update(make, monkeypatch):
     assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
     assert tables.steps == 1
     assert_close(rows(tables, 1), first(1) - 1)
+
+
+@pytest.mark.parametrize("by", ["signal", "thread"])
+def test_a_save_from_a_signal_handler_or_a_thread_waits_for_the_end_of_an_update(
+    make, monkeypatch, request, tmp_path, by
+):
+    tables, loaded, update = make(), make(), Shard.update
+    thread = threading.Thread(target=tables.save, args=[tmp_path / "saved"])
+    handler = signal.signal(signal.SIGTERM, lambda *_: thread.run())
+    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, handler))
+
+    def disturbed_update(*arguments):
+        if by == "signal":
+            signal.raise_signal(signal.SIGTERM)
+        else:
+            thread.start()
+            thread.join(0.2)
+        update(*arguments)
+
+    monkeypatch.setattr(Shard, "update", disturbed_update)
+    train(tables, 1)
+    if by == "thread":
+        thread.join()
+    loaded.load(tmp_path / "saved")
+    assert_close(rows(loaded, 1), first(1) - 1)
 
 
 @pytest.mark.parametrize("prefetch", [False, True])
