@@ -5,7 +5,7 @@ EXTRA ?= cpu
 PIP_FLAGS ?=
 BIN = $(VENV)/bin
 
-.PHONY: install demo test-tools test test-all lint benchmark
+.PHONY: install demo test-tools test test-all lint benchmark gpu
 
 install: $(VENV)/installed
 
@@ -47,3 +47,7 @@ lint: install
 
 benchmark: $(VENV)/torchrec-installed
 	$(BIN)/python -m benchmarks
+
+# It uses $(PYTHON) as it is, since a machine with a GPU usually has its own build of torch.
+gpu:
+	$(PYTHON) -m benchmarks.gpu

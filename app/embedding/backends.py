@@ -28,7 +28,7 @@ def choose_backend(device: torch.device, banks: Sequence[Bank]) -> TorchBackend:
     try:
         from .gpu import GpuBackend
     except ImportError as error:
-        _refuse_fallback("Triton did not load", error)
+        refuse_fallback("Triton did not load", error)
         log.warning("Triton did not load (%s), so torch's slower kernels update the rows. Install triton.", error)
         return TorchBackend(device)
     return with_checked_kernels(GpuBackend(device), banks)
@@ -45,7 +45,7 @@ def with_checked_kernels(backend: TorchBackend, banks: Sequence[Bank]) -> TorchB
                 results = (_try(kernel, which, bank) for which in (backend, reference))
                 torch.testing.assert_close(*results, rtol=precision, atol=1e-4)
         except Exception as error:
-            _refuse_fallback(f"This GPU's {kernel} kernel failed its start-up check", error)
+            refuse_fallback(f"This GPU's {kernel} kernel failed its start-up check", error)
             log.warning(
                 "WARNING: this GPU's %s kernel failed its start-up check, so torch's slower one takes its place. "
                 "Training is still correct. Please report this: %s: %s",
@@ -55,7 +55,7 @@ def with_checked_kernels(backend: TorchBackend, banks: Sequence[Bank]) -> TorchB
     return backend
 
 
-def _refuse_fallback(problem: str, cause: Exception) -> None:
+def refuse_fallback(problem: str, cause: Exception) -> None:
     """Raise if the environment forbids slower kernels, as it does in tests and benchmarks."""
     if os.environ.get("EMBANK_STRICT_KERNELS") == "1":
         raise EmbankError(f"{problem}, and EMBANK_STRICT_KERNELS is set. {type(cause).__name__}: {cause}") from cause

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
-import psutil
 
 _MAP_NORESERVE, _MADV_WIPEONFORK = 0x4000, 18
 _LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
@@ -17,7 +16,7 @@ _LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """Return the bytes that this process can still use, within the limits of its cgroup and all cgroups above it."""
-    free = psutil.virtual_memory().available
+    free = 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
     # Version 2 has one tree, whose controller has no name. Version 1 has a tree for memory.
     for controller, used in (("", "anon"), ("memory", "total_rss")):
         for folder in _own_cgroups(cgroup / controller, controller):

@@ -8,15 +8,17 @@ import numpy as np
 import pytest
 import torch
 
-from app.checkpoint.inspection import inspect_run
 from app.checkpoint.mirror import Mirror
 from app.errors import EmbankError, InputError
 from app.tracking.events import Progress, Saved
 from app.training.checkpointing import TrainerHooks
 from tests.checkpoint.released import VERSION_2, plain_model_after, released_config
 from tests.support.clicks import click_config, write, write_clicks
+from tests.support.optional import on_first_use
 from tests.support.plain import PlainModel
 from tests.support.ranks import assert_same_bits, total, train
+
+inspect_run = on_first_use("app.checkpoint.inspection", "inspect_run")
 
 FIXTURE = Path(__file__).parent / "version_1"
 

@@ -43,6 +43,18 @@ def bags_of(backend, lists, weights=None):
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.lists(st.integers(0, 8), max_size=6), max_size=7), st.sampled_from([1, 4, 6, 130]), st.booleans())
 def test_pooling_and_its_gradient_match_a_loop(backend, lists, dim, weighted):
+    assert_pools_as_a_loop(backend, lists, dim, weighted)
+
+
+@pytest.mark.parametrize("kind", ON_GPU)
+def test_pooling_on_a_gpu_matches_a_loop_where_hypothesis_is_missing_too(kind):
+    for lists in ([], [[]], [[3]], [[], [0, 8, 8], [], [2] * 6, [8, 1]]):
+        for dim in (1, 4, 6, 130):
+            assert_pools_as_a_loop(make_backend(kind), lists, dim, weighted=False)
+            assert_pools_as_a_loop(make_backend(kind), lists, dim, weighted=True)
+
+
+def assert_pools_as_a_loop(backend, lists, dim, weighted):
     rng, count = np.random.default_rng(dim), sum(map(len, lists))
     rows, upstream = rng.random((9, dim), np.float32), rng.random((len(lists), dim), np.float32)
     weights = rng.random(count, np.float32) if weighted else np.ones(count, np.float32)

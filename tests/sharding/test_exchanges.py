@@ -8,17 +8,19 @@ import re
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import roc_auc_score
 
 from app.config import build_config
 from app.distributed.process_group import ProcessGroup
 from app.errors import InputError
-from app.planning.display import print_plan
 from app.planning.report import plan_run
 from app.tracking.events import Progress
 from tests.support.clicks import STEPS, click_config, write, write_clicks
+from tests.support.formulas import roc_auc_score
+from tests.support.optional import on_first_use
 from tests.support.plain import PlainModel
 from tests.support.ranks import assert_same_bits, assert_same_model, total, train
+
+print_plan = on_first_use("app.planning.display", "print_plan")
 
 SHARDINGS = ["table_wise", "row_wise", "table_row_wise", "replicated"]
 

@@ -4,8 +4,8 @@ import collections
 
 import pyarrow.parquet as pq
 import torch
-import xxhash
 
+from tests.support.formulas import xxh64
 from tests.support.models import Smooth
 
 MASK = 2**64 - 1
@@ -22,7 +22,7 @@ def id_of(value):
                 return signed(int(value))
         except ValueError:
             pass
-        return signed(xxhash.xxh64_intdigest(value.encode()))
+        return signed(xxh64(value.encode()))
     return signed(int(value))
 
 
@@ -34,7 +34,7 @@ def splitmix(x):
 
 def first_value(seed, table, row_id, dim, scale=0.05):
     """The formula in docs/training.md."""
-    stream = splitmix(xxhash.xxh64_intdigest(f"{seed}/table/{table}".encode()) ^ row_id & MASK)
+    stream = splitmix(xxh64(f"{seed}/table/{table}".encode()) ^ row_id & MASK)
     draws = [splitmix(stream + column * 0x9E3779B97F4A7C15 & MASK) >> 40 for column in range(1, dim + 1)]
     return torch.tensor([((draw + 0.5) / 2**23 - 1) * scale for draw in draws])
 

@@ -10,7 +10,8 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
+with suppress(ModuleNotFoundError):  # The GPU tests load this file, and start no server.
+    import psutil
 
 from tests.support.fork_server import run_forked
 

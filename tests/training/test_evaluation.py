@@ -2,16 +2,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from sklearn.metrics import log_loss, roc_auc_score
 
-from app.checkpoint.inspection import inspect_run
-from app.serving.batch.evaluation import evaluate
-from app.serving.batch.tasks import score_here
-from app.serving.trained import Trained
 from app.tracking.events import Evaluated, Progress
 from tests.support.clicks import click_config, write_clicks
+from tests.support.formulas import log_loss, roc_auc_score
+from tests.support.optional import on_first_use
 from tests.support.plain import PlainModel
 from tests.support.ranks import assert_same_bits, train
+
+inspect_run = on_first_use("app.checkpoint.inspection", "inspect_run")
+
+
+def evaluate_saved(run_dir, scratch):
+    """Serving is imported here, since the GPU tests in this file run without its packages."""
+    from app.serving.batch.evaluation import evaluate
+    from app.serving.batch.tasks import score_here
+    from app.serving.trained import Trained
+
+    return evaluate(Trained.find(run_dir), None, scratch, score_here)
 
 
 @pytest.fixture
@@ -33,7 +41,7 @@ def evaluations(trained):
 
 
 @pytest.mark.parametrize(("workers", "weighted"), [(1, False), (3, False), (3, True)])
-def test_every_metric_agrees_with_scikit_learn_in_training_and_afterwards(tree, tmp_path, workers, weighted):
+def test_every_metric_agrees_with_its_formula_in_training_and_afterwards(tree, tmp_path, workers, weighted):
     logits, labels = map(np.array, PlainModel(tree).train().score(tree["data"]["eval"]))
     logits, table = np.tile(logits[:100], 2), pq.read_table(tree["data"]["eval"])
     weights, chances = table["w"].to_numpy() if weighted else np.ones(200), 1 / (1 + np.exp(-logits))
@@ -54,7 +62,7 @@ def test_every_metric_agrees_with_scikit_learn_in_training_and_afterwards(tree, 
         tree["data"]["sample_weight"] = "w"
     trained = train(tree, f"cluster.workers={workers}", f"run.dir={tmp_path}/run")
     assert trained.summary.eval == pytest.approx(expected, abs=1e-4)
-    afterwards = evaluate(Trained.find(f"{tmp_path}/run"), None, tmp_path, score_here)
+    afterwards = evaluate_saved(f"{tmp_path}/run", tmp_path)
     assert afterwards == pytest.approx(expected | {"step": 20}, abs=1e-4)
 
 
@@ -79,7 +87,7 @@ def test_early_stopping_ends_at_the_best_checkpoint_through_any_restart(tree, tm
     best = min(losses, key=losses.get)
     assert (whole.summary.steps, whole.summary.stopped_at, max(losses)) == (best, best + 12, best + 12)
     assert [x["step"] for x in inspect_run(f"{tmp_path}/whole", verify=True)["checkpoints"]] == [best]
-    scored = evaluate(Trained.find(f"{tmp_path}/whole"), None, tmp_path, score_here)
+    scored = evaluate_saved(f"{tmp_path}/whole", tmp_path)
     assert scored["logloss"] == pytest.approx(losses[best], abs=1e-6) == whole.summary.eval["logloss"]
 
     again = train(tree, *options, f"run.dir={tmp_path}/whole")
@@ -92,5 +100,5 @@ def test_early_stopping_ends_at_the_best_checkpoint_through_any_restart(tree, tm
 def test_a_run_s_held_out_rows_are_found_again(tree, tmp_path):
     del tree["data"]["eval"], tree["data"]["group"]
     trained = train(tree, "data.holdout=0.3", "run.seed=5", f"run.dir={tmp_path}/run")
-    scored = evaluate(Trained.find(f"{tmp_path}/run"), None, tmp_path, score_here)
+    scored = evaluate_saved(f"{tmp_path}/run", tmp_path)
     assert scored == pytest.approx(trained.summary.eval | {"step": trained.summary.steps}, abs=1e-5)

@@ -7,11 +7,11 @@ import json
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import log_loss, roc_auc_score
 
 from app.tracking.events import Progress
 from app.tracking.series import Series
 from tests.support.clicks import STEPS, click_config, write_clicks
+from tests.support.formulas import log_loss, roc_auc_score
 from tests.support.plain import PlainModel
 from tests.support.ranks import TOLERANCE, assert_same_bits, assert_same_model, total, train
 
@@ -146,7 +146,7 @@ def test_several_labels_train_together_and_each_is_scored(data, device):
     trained = train(tree, "cluster.workers=3", f"data.eval={data}", keys=expected.rows, device=device)
     assert_same_model(trained, expected)
     logits, labels = map(np.array, expected.score(data))
-    aucs, scores = roc_auc_score(labels, logits, average=None), trained.summary.eval
+    aucs, scores = np.array(list(map(roc_auc_score, labels.T, logits.T))), trained.summary.eval
     assert [scores["labels"][name]["auc"] for name in ("clicked", "bought")] == pytest.approx(aucs, abs=1e-4)
     assert scores["auc"] == pytest.approx(aucs.mean(), abs=1e-4)
     points = {name: value for name, value, _ in Series(0).points(trained.summary)}
@@ -226,7 +226,7 @@ def test_dropout_and_batch_norm_follow_the_micro_batches_not_the_workers(data, d
 
 
 @pytest.mark.parametrize(("workers", "init"), [(1, 0), (3, "2KiB")])
-def test_evaluation_agrees_with_scikit_learn_and_makes_no_row(data, tmp_path, device, workers, init):
+def test_evaluation_agrees_with_the_formulas_and_makes_no_row(data, tmp_path, device, workers, init):
     evaluation = write_clicks(tmp_path / "eval.parquet", samples=121, seed=1)
     expected = plain(click_config(data))
     logits, labels = expected.score(evaluation)
