@@ -1,6 +1,7 @@
 """The `storage` section: where rows lie, and how many are cached."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ..errors import InputError
 from ..text.uris import is_uri
@@ -29,6 +30,11 @@ class StorageConfig:
         "0 makes a row on first use. A size writes tables with `rows` out first, this much at a time.", 0, least=0
     )
     lookahead: int = setting("Steps whose rows are prefetched while one trains.", 4, least=0, most=1000)
+    index: Literal["auto", "host", "device"] = setting(
+        "What deduplicates ids and finds their rows in the cache. `auto` is `device` on a GPU, for rows of 64 bytes or "
+        "more. It changes no bit.",
+        "auto",
+    )
     check_fit: bool = setting("Refuse a run that a sample of its data shows to be too large for its machines.", True)
 
     def __post_init__(self) -> None:

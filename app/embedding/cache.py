@@ -10,8 +10,12 @@ from ..storage.layout import UNTRAINED
 from ..storage.precision import from_float32
 from ..storage.store import Store
 from .banks import Bank
+from .device_distinct import Deduplicator, DeviceDeduplicator
+from .device_tier import DeviceTier
+from .distinct import Distinct
 from .host_tier import HostTier
 from .initial import Initializer
+from .lookup import Lookup
 from .reference import TorchBackend
 from .row_counter import RowCounter
 from .snapshot import Snapshot
@@ -36,11 +40,22 @@ class Cache:
     """One bank's cache of rows on the device, in front of an optional host tier and the store on SSD.
 
     One thread moves rows in and out. Another may train the slots that are pinned.
+
+    Args:
+        on_device: Whether the device deduplicates a step's ids and finds their slots, or the host.
     """
 
     def __init__(
-        self, bank: Bank, store: Store, initializer: Initializer, backend: TorchBackend, host_slots: int
+        self,
+        bank: Bank,
+        store: Store,
+        initializer: Initializer,
+        backend: TorchBackend,
+        host_slots: int,
+        on_device: bool,
     ) -> None:
+        self._on_device = on_device
+        self.deduplicator: Deduplicator = DeviceDeduplicator(backend.streams.ids) if on_device else Distinct
         self.bank, self.store, self.row_counter = bank, store, RowCounter(bank, len(store.read_bytes))
         self._initializer, self._backend, self._layout = initializer, backend, bank.layout
         self.host = HostTier(bank.layout, store, host_slots) if host_slots else None
@@ -50,7 +65,8 @@ class Cache:
         """Replace the device's slots with `capacity` empty ones. Their rows are lost, so call `empty` first."""
         streams = self._backend.streams
         streams.rows.record_event().synchronize()  # Copies may still be bound for the old slots.
-        self.tier = Tier(self._layout, self._backend, capacity)
+        slots = self._layout, self._backend, capacity
+        self.tier = DeviceTier(*slots, self.bank.frozen) if self._on_device else Tier(*slots)
         streams.rows.wait_event(
             streams.compute.record_event()
         )  # Computation may still use the memory that the new ones got.
@@ -132,10 +148,11 @@ class Cache:
         else:
             self.store.write(self.tier.copy(slots[self.tier.dirty[slots]]))
 
-    def mark_trained(self, slots: np.ndarray, step: int) -> None:
-        """Record that this step has updated the rows in these slots."""
+    def mark_trained(self, lookup: Lookup, step: int) -> None:
+        """Record that this step has updated the lookup's trained rows."""
+        slots = lookup.trained_rows.slots
         self.row_counter.train(self.tier.slots.tables, slots, self.tier.steps[slots], step)
-        self.tier.steps[slots], self.tier.dirty[slots] = step, True
+        self.tier.mark_trained(lookup, step)
         self.expire(step)
 
     def peek(self, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The GPU back end: FBGEMM's TBE operator pools, and Triton kernels accumulate and update."""
+"""The GPU back end: FBGEMM's TBE operator pools, and Triton kernels find slots, accumulate and update."""
 
 import torch
 import triton
@@ -6,10 +6,10 @@ from torch import Tensor
 
 from ..system.streams import on_device
 from .optimizers import Update, moment_sizes
-from .reference import DeviceBags, TorchBackend
+from .reference import DeviceBags, DeviceIndex, TorchBackend
 from .rounding import GRIDS, FloatFormat
 from .tbe import cuda_can_pool, has_fbgemm_for, tbe_pool
-from .triton_kernels import add_runs, update_rows
+from .triton_kernels import add_runs, probe_sets, update_rows
 
 _CHUNK, _MOST_COLUMNS, _NUMBERS_PER_PROGRAM = 32, 128, 1024
 _EXACT = FloatFormat(0, 0, 0.0)
@@ -17,6 +17,14 @@ _EXACT = FloatFormat(0, 0, 0.0)
 
 class GpuBackend(TorchBackend):
     """The back end for rows on a GPU. Under Triton's interpreter it runs on the CPU too."""
+
+    def find_slots(self, index: DeviceIndex, tables: Tensor, ids: Tensor, slots: Tensor) -> None:
+        sets, ways = index.sets.shape
+        rows = _NUMBERS_PER_PROGRAM // ways
+        with on_device(self.device):
+            probe_sets[(triton.cdiv(len(ids), rows),)](
+                index.sets, index.tables, index.ids, tables, ids, slots, len(ids), sets, len(index.ids) - 1, rows, ways
+            )
 
     def pool(self, rows: Tensor, bags: DeviceBags) -> Tensor:
         fits = has_fbgemm_for(rows.device.type) and cuda_can_pool(rows) and len(bags.indices)

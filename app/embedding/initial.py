@@ -1,10 +1,13 @@
 """A row's random draws: pure functions of the seed, the table's name and the id."""
 
 import numpy as np
+from torch import Tensor
 
 from ..config import SparseConfig
 from ..kernels.hashing import GOLDEN, U64, derive_seed, mix
 from ..kernels.jit import kernel
+from ..system.streams import Stream
+from . import tensor_hashing
 
 
 class Initializer:
@@ -24,6 +27,13 @@ class Initializer:
     def noise(self, tables: np.ndarray, ids: np.ndarray, step: int) -> np.ndarray:
         """Return the seed of each row's stochastic rounding in this step: int64 [rows]."""
         return _noise(self._noise_seeds[tables] ^ ids.view(U64), step)
+
+    def device_noise(self, stream: Stream, tables: Tensor, ids: Tensor, step: int) -> Tensor:
+        """Queue what `noise` computes, for keys that are on the device."""
+        seeds, noise = stream.upload(self._noise_seeds.view(np.int64)), stream.allocate(len(ids), np.int64)
+        mix, offset = tensor_hashing.mix, tensor_hashing.signed(step * int(GOLDEN))
+        stream.run(lambda: noise.copy_(mix(mix(seeds[tables] ^ ids) + offset)))
+        return noise
 
 
 @kernel

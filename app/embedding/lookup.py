@@ -9,14 +9,31 @@ import torch
 from torch import Tensor
 
 from ..data.batch import Jagged
+from ..kernels.jit import kernel
+from .device_distinct import DeviceDistinct
 from .distinct import Distinct, RoutedBags
+from .initial import Initializer
 from .reference import DeviceBags, TorchBackend
+
+
+class Screened(NamedTuple):
+    """The rows of a step whose slots the host has to find: all of them, or those that the device's index lacks."""
+
+    tables: np.ndarray
+    ids: np.ndarray
+    rows_by_table: np.ndarray
+    """Counts all of the step's rows, up to the last table that has any."""
+    places: np.ndarray | slice = slice(None)
+    """Where the host's rows are among all."""
+    device_slots: Tensor | None = None
+    """For all rows, if the device has looked them up. Those at `places` are not set yet."""
 
 
 class TrainedRows(NamedTuple):
     """The rows that a step updates."""
 
     slots: np.ndarray
+    """Of those that the host has found."""
     device_slots: Tensor
     gradients: Tensor
     chosen: np.ndarray | slice
@@ -30,13 +47,14 @@ class Lookup:
     """
 
     def __init__(self, backend: TorchBackend, bags: RoutedBags) -> None:
-        self.rows, self.ids_by_feature = bags.rows, bags.ids.lengths.sum(axis=0)
-        self._backend, self._host_offsets = backend, bags.ids.offsets
+        self._backend, self.rows = backend, bags.rows
+        self._host_offsets, self.ids_by_feature = _offsets_and_totals(np.ascontiguousarray(bags.ids.lengths, np.int32))
         self.admitted: np.ndarray | None = None
         """Which of the distinct rows are trained, if not all."""
         self._uses: np.ndarray | None = None
         upload = backend.streams.ids.upload
-        self._offsets, self._row_of_id = upload(self._host_offsets), upload(bags.rows.row_of_id)
+        rows, self._offsets = bags.rows, upload(self._host_offsets)
+        self._row_of_id = rows.device_row_of_id if isinstance(rows, DeviceDistinct) else upload(rows.row_of_id)
         self._weights = None if bags.ids.weights is None else upload(bags.ids.weights)
 
     @staticmethod
@@ -83,10 +101,35 @@ class Lookup:
             used[self.rows.row_of_id[self._host_offsets[start * features] : self._host_offsets[stop * features]]] = True
         return used
 
-    def resolve(self, source: Tensor, slots: np.ndarray) -> None:
-        """Note where the rows are: `source[slots[i]]` is the step's `i`-th distinct row."""
-        upload = self._backend.streams.rows.upload
-        self._source, self.slots, self.device_slots = source, slots, upload(slots)
+    def resolve(self, source: Tensor, slots: np.ndarray, screened: Screened | None = None) -> None:
+        """Note where the rows are: `source[device_slots[i]]` is the step's `i`-th distinct row.
+
+        `slots` has those of the rows that were `screened` for the host, and by default of all rows.
+        """
+        stream = self._backend.streams.rows
+        self._source, self.slots, self._screened = source, slots, screened
+        if screened is None or screened.device_slots is None:
+            self.device_slots = stream.upload(slots)
+            return
+        self.device_slots = screened.device_slots
+        if len(slots):
+            places, found = stream.upload(np.asarray(screened.places)), stream.upload(slots)
+            stream.run(lambda: self.device_slots.scatter_(0, places, found))
+
+    def all_trained_slots(self) -> np.ndarray:
+        """Return the slots of all `trained_rows`. If the device found some, it waits for the stream that moves rows."""
+        if len(self.slots) == len(self.rows):
+            return self.trained_rows.slots
+        slots = self._backend.streams.rows.read(lambda: self.device_slots, len(self.rows), np.int64)
+        return slots[self.trained_rows.chosen]
+
+    def noise(self, initializer: Initializer, step: int) -> Tensor:
+        """Return the seeds of the stochastic rounding of the `trained_rows`."""
+        rows, compute = self.rows, self._backend.streams.compute
+        if isinstance(rows, DeviceDistinct) and self.admitted is None:
+            return initializer.device_noise(compute, rows.device_tables, rows.device_ids, step)
+        chosen = self.trained_rows.chosen
+        return compute.upload(initializer.noise(rows.tables[chosen], rows.ids[chosen], step))
 
     def resolve_in_order(self, rows: Tensor) -> None:
         """Take copies of the step's distinct rows, in their order, in place of slots in the cache."""
@@ -110,7 +153,8 @@ class Lookup:
         if self.admitted is None:
             return TrainedRows(self.slots, self.device_slots, self.gradients, slice(None))
         chosen = self._backend.streams.compute.upload(np.flatnonzero(self.admitted))
-        return TrainedRows(self.slots[self.admitted], self.device_slots[chosen], self.gradients[chosen], self.admitted)
+        slots = self.slots[self.admitted[self._screened.places] if self._screened else self.admitted]
+        return TrainedRows(slots, self.device_slots[chosen], self.gradients[chosen], self.admitted)
 
     def pool(self, start: int, stop: int) -> Tensor:
         """Return the sums of these samples' bags: [samples, features, dim]."""
@@ -130,3 +174,17 @@ class Lookup:
         ids = slice(int(self._host_offsets[first_bag]), int(self._host_offsets[last_bag]))
         offsets = self._offsets[first_bag : last_bag + 1] - ids.start
         return DeviceBags(offsets, indices[ids], None if self._weights is None else self._weights[ids])
+
+
+@kernel
+def _offsets_and_totals(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the bags' offsets, and each feature's number of ids. NumPy takes several times as long."""
+    samples, features = lengths.shape
+    offsets, totals, end = np.empty(lengths.size + 1, np.int64), np.zeros(features, np.int64), 0
+    offsets[0] = 0
+    for sample in range(samples):
+        for feature in range(features):
+            end += lengths[sample, feature]
+            totals[feature] += lengths[sample, feature]
+            offsets[sample * features + feature + 1] = end
+    return offsets, totals

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..system.streams import Streams
 from .optimizers import Update, moment_sizes
 from .rounding import GRIDS, round_tensor
+from .tensor_hashing import hash_keys
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,15 @@ class DeviceBags:
     offsets: Tensor  # int64 [bags + 1], from 0
     indices: Tensor  # int64 [ids]: rows of the tensor that is read or added to
     weights: Tensor | None  # float32 [ids]
+
+
+@dataclass(frozen=True)
+class DeviceIndex:
+    """A set-associative index of a cache's slots. The last slot stands for "none", and holds no row."""
+
+    sets: Tensor  # int32 [sets, ways]: slots, which may have been given to other rows since
+    tables: Tensor  # int32 [slots + 1]: of the row in each slot, or -1
+    ids: Tensor  # int64 [slots + 1]
 
 
 def as_stored(rows: Tensor) -> Tensor:
@@ -53,6 +63,12 @@ class TorchBackend:
             stream = self.streams.rows
             chosen, rows = stream.upload(slots), stream.upload(np.ascontiguousarray(values))
             stream.run(lambda: as_stored(target).index_copy_(0, chosen, rows))
+
+    def find_slots(self, index: DeviceIndex, tables: Tensor, ids: Tensor, slots: Tensor) -> None:
+        """Write each row's slot into `slots`, or the index's last slot for a row that is not in its set."""
+        held = index.sets[hash_keys(tables, ids) % len(index.sets)]
+        other = (index.tables[held] != tables[:, None]) | (index.ids[held] != ids[:, None])
+        slots.copy_(held.masked_fill(other, len(index.ids) - 1).amin(dim=1))
 
     def pool(self, rows: Tensor, bags: DeviceBags) -> Tensor:
         """Return the weighted sum of each bag's rows: [bags, dim]."""

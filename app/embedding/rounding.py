@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..config.tables import LARGEST_WEIGHT
-from ..kernels.hashing import GOLDEN, MIX_FIRST, MIX_SECOND, U64, mix
+from ..kernels.hashing import GOLDEN, U64, mix
 from ..kernels.jit import kernel
+from . import tensor_hashing
 
 
 class FloatFormat(NamedTuple):
@@ -33,21 +34,11 @@ def round_tensor(rows: Tensor, noise: Tensor, grid: FloatFormat) -> Tensor:
     """
     exponents = ((rows.view(torch.int32) >> 23) & 255).clamp(min=grid.least_exponent)
     spacing = ((exponents - grid.mantissa_bits) << 23).view(torch.float32)
-    # `mix`, in the signed arithmetic that torch has.
-    x = noise[:, None] + torch.arange(1, rows.shape[1] + 1, device=rows.device) * _signed(GOLDEN)
-    x = (x ^ _shifted(x, 30)) * _signed(MIX_FIRST)
-    x = (x ^ _shifted(x, 27)) * _signed(MIX_SECOND)
-    draws, units = _shifted(x, 40).float() / 2**24, rows / spacing
+    columns = torch.arange(1, rows.shape[1] + 1, device=rows.device)
+    bits = tensor_hashing.mix(noise[:, None] + columns * tensor_hashing.signed(GOLDEN))
+    draws, units = tensor_hashing.shifted(bits, 40).float() / 2**24, rows / spacing
     below = units.floor()
     return ((below + (draws < units - below)) * spacing).clamp(-grid.largest, grid.largest)
-
-
-def _signed(number: np.uint64) -> int:
-    return int(number.view(np.int64))
-
-
-def _shifted(x: Tensor, bits: int) -> Tensor:
-    return (x >> bits) & (2 ** (64 - bits) - 1)
 
 
 @kernel

@@ -24,9 +24,9 @@ from .admission import Admission
 from .backends import choose_backend
 from .banks import Bank, CacheSize, Reuse, divide_cache
 from .cache import Cache
-from .distinct import Distinct
+from .index_choice import indexed_on_device
 from .initial import Initializer
-from .lookup import Lookup
+from .lookup import Lookup, Screened
 from .optimizers import Update
 from .snapshot import Snapshot
 
@@ -71,9 +71,10 @@ class Shard:
         self._disk, self.initializer = Disk(folder), Initializer(config)
         stores = (Store(self._disk, f"bank{i}", bank.layout, len(config.tables)) for i, bank in enumerate(banks))
         host_slots = divide_cache(cache_size.host, banks, [0] * len(banks), reuse)
+        indexed = indexed_on_device(config.storage.index, self.backend, banks)
         self.caches = [
-            Cache(bank, store, self.initializer, self.backend, slots)
-            for bank, store, slots in zip(banks, stores, host_slots, strict=True)
+            Cache(bank, store, self.initializer, self.backend, slots, on_device)
+            for bank, store, slots, on_device in zip(banks, stores, host_slots, indexed, strict=True)
         ]
         self._tables = [bank.tables for bank in banks]
         self.own_caches = [
@@ -104,18 +105,22 @@ class Shard:
         for cache, tables, lookup in zip(self.caches, self._tables, lookups, strict=True):
             np.add.at(prefetched.counts["lookups"], tables, lookup.ids_by_feature)
             with self._moving:
-                slots = self._pin(cache, lookup.rows, prefetched)
-            lookup.resolve(cache.tier.weights, slots)
+                screened = cache.tier.screen(lookup.rows)
+                slots = self._pin(cache, screened, prefetched)
+            lookup.resolve(cache.tier.weights, slots, screened)
         self._in_flight.append(prefetched)
         return prefetched
 
-    def _pin(self, cache: Cache, rows: Distinct, prefetched: Prefetched) -> np.ndarray:
-        """Pin a step's rows in one cache, start to load those that are missing, and return their slots."""
+    def _pin(self, cache: Cache, rows: Screened, prefetched: Prefetched) -> np.ndarray:
+        """Pin the rows that are left to the host, start to load those that are missing, and return their slots."""
         slots = cache.tier.slots.find(rows.tables, rows.ids)
         hits, misses = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
         cache.tier.slots.pin(slots[hits])
-        while self._in_flight and (self._oldest_is_done() or cache.tier.slots.unpinned < len(misses)):
+        while self._in_flight and (self._oldest_is_done() or not cache.tier.has_room(len(misses))):
             self._release_oldest()
+        prefetched.counts["cache_hits"][: len(rows.rows_by_table)] += rows.rows_by_table
+        if not len(misses):
+            return slots
         missed = rows.tables[misses]
         slots[misses], from_host, evicted, load = cache.admit(missed, rows.ids[misses])
         if len(misses) > _LOAD_AT_ONCE:
@@ -123,7 +128,8 @@ class Shard:
             self._loads = [*(earlier for earlier in self._loads if not earlier.done()), prefetched.loads[-1]]
         else:
             load()
-        tallies = {"cache_hits": rows.tables[hits], "cache_misses": missed, "evictions": evicted}
+        prefetched.counts["cache_hits"] -= self._tally(missed)
+        tallies = {"cache_misses": missed, "evictions": evicted}
         if cache.host:
             tallies |= {"host_cache_hits": missed[from_host], "host_cache_misses": missed[~from_host]}
         for name, tables in tallies.items():
@@ -150,7 +156,7 @@ class Shard:
         oldest = self._in_flight.popleft()
         self.backend.streams.rows.wait_event(oldest.released.result())
         for cache, lookup in zip(self.caches, oldest.lookups, strict=True):
-            cache.tier.slots.unpin(lookup.slots)
+            cache.tier.unpin(lookup)
 
     def bytes_of(self, rows: Sequence[int]) -> int:
         """Return the cache that so many rows of each bank take."""
@@ -215,16 +221,14 @@ class Shard:
         for cache, lookup in zip(self.caches, prefetched.lookups, strict=True):
             if cache.bank.frozen:
                 continue
-            slots, device_slots, gradients, chosen = lookup.trained_rows
-            noise = None
-            if cache.bank.layout.dtype != "float32":
-                keys = lookup.rows.tables[chosen], lookup.rows.ids[chosen]
-                noise = compute.upload(self.initializer.noise(*keys, step))
-            cache.tier.before_change(slots)
+            _, device_slots, gradients, _ = lookup.trained_rows
+            noise = None if cache.bank.layout.dtype == "float32" else lookup.noise(self.initializer, step)
+            if cache.tier.on_change:
+                cache.tier.before_change(lookup.all_trained_slots())
             rows = cache.tier.weights, cache.tier.state, device_slots, gradients
             update = Update(cache.bank.embedding, step, scale, lr_factor, noise)
             compute.run(functools.partial(self.backend.update, *rows, update))
-            cache.mark_trained(slots, step)
+            cache.mark_trained(lookup, step)
         self.release(prefetched)
 
     def release(self, prefetched: Prefetched) -> None:

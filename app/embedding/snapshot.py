@@ -28,7 +28,7 @@ class _Capture:
         self._owed[slots], self._filled = True, tier.slots.filled
         with disk_errors(folder, "write to"):
             self._aside = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - `close` closes it
-        tier.before_change = self._set_aside
+        tier.on_change = self._set_aside
 
     def _take(self, slots: np.ndarray) -> np.ndarray:
         slots = slots[self._owed[slots]]
@@ -55,7 +55,7 @@ class _Capture:
 
     def close(self) -> None:
         with self._lock, disk_errors(self._folder, "write to"):
-            self._tier.before_change = lambda slots: None
+            self._tier.on_change = None
             self._aside.close()
 
 
@@ -69,7 +69,7 @@ class Snapshot:
         self.layout, captures = tiers[0].layout, []
         tables, ids = np.empty(0, np.int32), np.empty(0, np.int64)
         for tier in tiers:
-            changed = tier.dirty[: tier.slots.filled] & (tier.steps[: tier.slots.filled] > since)
+            changed = tier.dirty[: tier.slots.filled] & (tier.last_steps() > since)
             outdated = tier.slots.find(tables, ids)
             changed[outdated[outdated >= 0]] = False
             slots = np.flatnonzero(changed)

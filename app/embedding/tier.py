@@ -6,6 +6,8 @@ import numpy as np
 
 from ..storage.layout import RowLayout
 from ..system.memory import lazy_zeros
+from .distinct import Distinct
+from .lookup import Lookup, Screened
 from .reference import TorchBackend
 from .slots import Slots
 
@@ -24,8 +26,34 @@ class Tier:
         self.steps = lazy_zeros((capacity,), np.int32)
         self.dirty = lazy_zeros((capacity,), np.bool_)
         """Whether a row is newer than what the levels below hold."""
-        self.before_change: Callable[[np.ndarray], None] = lambda slots: None
+        self.on_change: Callable[[np.ndarray], None] | None = None
         """Called with slots whose rows are about to be updated or evicted."""
+
+    def before_change(self, slots: np.ndarray) -> None:
+        """Announce that the rows in these slots are about to be updated or evicted."""
+        if on_change := self.on_change:
+            on_change(slots)
+
+    def screen(self, rows: Distinct) -> Screened:
+        """Return those of a step's rows that the host has to find and pin. Here, that is all of them."""
+        return Screened(rows.tables, rows.ids, np.bincount(rows.tables))
+
+    def has_room(self, rows: int) -> bool:
+        """Return whether so many slots are unpinned."""
+        return self.slots.unpinned >= rows
+
+    def unpin(self, lookup: Lookup) -> None:
+        """Take a released step's pins off its rows."""
+        self.slots.unpin(lookup.slots)
+
+    def mark_trained(self, lookup: Lookup, step: int) -> None:
+        """Record that this step has updated the lookup's trained rows."""
+        slots = lookup.trained_rows.slots
+        self.steps[slots], self.dirty[slots] = step, True
+
+    def last_steps(self) -> np.ndarray:
+        """Return the step that last trained the row in each filled slot."""
+        return self.steps[: self.slots.filled]
 
     def copy(self, slots: np.ndarray) -> np.ndarray:
         """Return the rows in these slots as whole records, without checksums."""

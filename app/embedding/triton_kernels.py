@@ -1,4 +1,4 @@
-"""Triton kernels that sum rows' gradients and update rows. Offsets are 64-bit throughout."""
+"""Triton kernels that find rows' slots, sum their gradients and update them. Offsets are 64-bit throughout."""
 # mypy: disable-error-code="no-untyped-def"
 
 import triton
@@ -7,6 +7,22 @@ import triton.language as tl
 from ..kernels.hashing import GOLDEN, MIX_FIRST, MIX_SECOND
 
 _GOLDEN, _MIX_FIRST, _MIX_SECOND = (tl.constexpr(int(number)) for number in (GOLDEN, MIX_FIRST, MIX_SECOND))
+
+
+@triton.jit(do_not_specialize=["count", "set_count", "none"])
+def probe_sets(
+    sets, slot_tables, slot_ids, tables, ids, slots, count, set_count, none, ROWS: tl.constexpr, WAYS: tl.constexpr
+):
+    """Find the slots of ROWS rows in each program, just as `TorchBackend.find_slots` does."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    table, row_id = tl.load(tables + rows, mask=rows < count, other=0), tl.load(ids + rows, mask=rows < count, other=0)
+    bits = row_id.to(tl.uint64, bitcast=True) + table.to(tl.uint64) * _GOLDEN
+    bits = (bits ^ (bits >> 30)) * _MIX_FIRST
+    bits = (bits ^ (bits >> 27)) * _MIX_SECOND
+    chosen = ((bits ^ (bits >> 31)) >> 1).to(tl.int64) % set_count
+    held = tl.load(sets + chosen[:, None] * WAYS + tl.arange(0, WAYS)[None, :]).to(tl.int64)
+    same = (tl.load(slot_tables + held) == table[:, None]) & (tl.load(slot_ids + held) == row_id[:, None])
+    tl.store(slots + rows, tl.min(tl.where(same, held, none), axis=1), mask=rows < count)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -38,7 +38,7 @@ class SparseEngine:
         self.plan, self.shard, self._process_group = plan, shard, process_group
         self._rank, self._replicas, self._streams = process_group.rank, replicas, shard.backend.streams
         device, features = shard.backend.device, plan.config.features
-        self._input_dist = InputDist(plan, process_group.rank)
+        self._input_dist = InputDist(plan, process_group.rank, [cache.deduplicator for cache in shard.caches])
         self._output_dist = OutputDist(plan, process_group, device)
         self._is_mean = np.array([feature.table.pooling == "mean" for feature in features])
         self._keys = [feature.key for feature in features]

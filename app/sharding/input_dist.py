@@ -11,6 +11,7 @@ from ..data.batch import Jagged, offsets_of
 from ..data.order import MicroBatchLayout
 from ..distributed.process_group import ProcessGroup
 from ..embedding.banks import Bank
+from ..embedding.device_distinct import Deduplicator
 from ..embedding.distinct import Distinct, RoutedBags
 from ..kernels.hashing import partition_of
 from ..kernels.jit import kernel
@@ -24,9 +25,13 @@ class InputDist:
 
     They are first split by destination, which is one bank on one shard, numbered `shard * banks + bank`. Only the bags
     of a bank that exchanges pooled vectors leave the rank. Of the others, the distinct rows are sent.
+
+    Args:
+        deduplicators: One for each bank.
     """
 
-    def __init__(self, plan: ShardingPlan, rank: int) -> None:
+    def __init__(self, plan: ShardingPlan, rank: int, deduplicators: Sequence[Deduplicator]) -> None:
+        self._deduplicators = deduplicators
         self._plan, self._rank, self._trainers = plan, rank, plan.topology.trainers
         features, self._banks = plan.config.features, _pooled_on(plan, rank, rank)
         self._tables = [bank.tables for bank in self._banks]
@@ -70,18 +75,19 @@ class InputDist:
             arrays = [list(itertools.islice(inbox, len(messages[i][rank]))) for inbox in received]
             if bank.exchange == "pooled":
                 bags = _in_step_order(arrays, len(self._tables[i]), layout)
-                result.append(RoutedBags(bags, Distinct.of(bags, self._tables[i])))
+                result.append(RoutedBags(bags, self._deduplicators[i].of(bags, self._tables[i])))
                 continue
             (rows, asked_of), (tables, row_ids, *uses) = kept[i], zip(*arrays, strict=True)
             if bank.replicated:
                 result.append(RoutedBags(own[i], rows.among(tables, row_ids, rank)))
             else:
-                served, counts = Distinct.union(tables, row_ids), np.concatenate(uses[0]) if uses else None
+                served = self._deduplicators[i].union(tables, row_ids)
+                counts = np.concatenate(uses[0]) if uses else None
                 result.append(RowRequests(RoutedBags(own[i], rows), asked_of, served, list(map(len, tables)), counts))
         return result, self._sent_bytes(ids, own, kept, result)
 
     def _distinct_by_owner(self, bags: Jagged, bank: int) -> tuple[Distinct, list[int]]:
-        rows = Distinct.of(bags, self._tables[bank])
+        rows = self._deduplicators[bank].of(bags, self._tables[bank])
         return (rows, []) if self._banks[bank].replicated else by_owner(rows, self._owners, self._plan.ranks)
 
     def _requests(self, bank: int, rows: Distinct, counts: list[int]) -> list[list[np.ndarray]]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..distributed.process_group import ProcessGroup
+from ..embedding.device_distinct import DeviceDistinct
 from ..embedding.distinct import Distinct, RoutedBags
 from ..embedding.lookup import Lookup
 from ..embedding.reference import TorchBackend
@@ -97,6 +98,8 @@ def _deliver(parcels: Sequence[_Parcel], process_group: ProcessGroup) -> list[Te
 def by_owner(rows: Distinct, owners: np.ndarray, ranks: int) -> tuple[Distinct, list[int]]:
     """Return the rows in the order of their owners, and how many each rank owns. `owners` is [tables, partitions]."""
     places, counts = _places_by_owner(rows.tables, rows.ids, owners, ranks)
+    if isinstance(rows, DeviceDistinct):
+        return rows.reordered(places), counts.tolist()
     tables, ids = np.empty_like(rows.tables), np.empty_like(rows.ids)
     tables[places], ids[places] = rows.tables, rows.ids
     return Distinct(tables, ids, places.take(rows.row_of_id)), counts.tolist()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -67,6 +68,16 @@ class Stream:
         """
         return make().numpy()
 
+    def read(self, make: Callable[[], Tensor], shape: int | tuple[int, ...], dtype: npt.DTypeLike) -> np.ndarray:
+        """Queue `make`, block until its tensor has reached the host, and return it as an array."""
+        array = self.download(make, np.empty(shape, dtype))
+        self.record_event().synchronize()
+        return array
+
+    def allocate(self, length: int, dtype: npt.DTypeLike) -> Tensor:
+        """Return a tensor on the device for this stream's work to fill. It is valid where an uploaded one would be."""
+        return torch.from_numpy(np.empty(length, dtype))
+
 
 class StagedStream(Stream):
     """A stream whose copies are asynchronous, and go through staging buffers on the host."""
@@ -74,6 +85,9 @@ class StagedStream(Stream):
     def empty(self, like: np.ndarray, on_device: bool) -> Tensor:
         """Allocate a tensor with the shape and type of `like`, on the device or as a staging buffer."""
         raise NotImplementedError
+
+    def allocate(self, length: int, dtype: npt.DTypeLike) -> Tensor:
+        return self.empty(np.empty(length, dtype), on_device=True)
 
     def upload(self, array: np.ndarray) -> Tensor:
         staged, target = self.empty(array, on_device=False), self.empty(array, on_device=True)

@@ -32,6 +32,7 @@ def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path, pytestconfig):
     compiled = done.stdout.split()
     for target in ("sm_80", "sm_90a"):
         assert (compiled.count(f"update_rows:{target}"), compiled.count(f"add_runs:{target}")) == (15, 8)
+        assert f"probe_sets:{target}" in compiled
     assert "constant:add_runs.dim" in compiled
 
 

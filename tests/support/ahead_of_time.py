@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction
 from app.config import EmbeddingConfig
 from app.embedding import gpu
 from app.embedding.optimizers import Update, row_layout
-from app.embedding.reference import DeviceBags
+from app.embedding.reference import DeviceBags, DeviceIndex
 
 
 class AbsentGpu:
@@ -53,6 +53,8 @@ def compile_instead_of_launching():
 if __name__ == "__main__":
     compile_instead_of_launching()
     backend = gpu.GpuBackend(torch.device("cpu"))
+    tables, ids = torch.zeros(3, dtype=torch.int32), torch.arange(3)
+    backend.find_slots(DeviceIndex(torch.zeros(2, 8, dtype=torch.int32), tables, ids), tables, ids, ids)
     for count, weighted, dim in [*itertools.product([10, 5000], [False, True], [64]), (10, False, 1), (10, False, 6)]:
         bags = DeviceBags(torch.tensor([0, count]), torch.arange(count), torch.ones(count) if weighted else None)
         upstream = torch.zeros(2, dim)[1:]  # Aligned to 16 bytes only if the width is a multiple of 4.
