@@ -74,7 +74,9 @@ def test_movielens_is_trained_exported_warm_started_patched_and_served(movielens
     half = len(ratings) // 2
     pq.write_table(ratings[:half], project / "logs/monday/ratings.parquet")
     pq.write_table(ratings[half:], project / "logs/tuesday/ratings.parquet")
-    (project / "shop.yaml").write_text(yaml.safe_dump(movielens | LOCAL, sort_keys=False))
+    (project / "shop.yaml").write_text(
+        yaml.safe_dump(movielens | LOCAL | {"storage": {"cache_size": "256KiB"}}, sort_keys=False)
+    )
     monday = -(-half // movielens["train"]["batch_size"])
 
     succeeding(*MONDAY, cwd=project)

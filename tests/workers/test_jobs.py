@@ -129,6 +129,7 @@ assert (summary["steps"], ray.get(kept)) == (20, "the caller's")
 """
 
 
+@pytest.mark.slow
 def test_python_trains_on_the_caller_s_own_ray_and_leaves_it_connected(cluster, project):
     command, variables = [BIN / "python", "-c", _BESIDE_RAY], environment(**cluster, PYTHONPATH=str(ROOT))
     done = subprocess.run(command, cwd=project, env=variables, capture_output=True, text=True)
