@@ -120,9 +120,9 @@ def host_seconds(engine, process_group, number, bags):
     return time.thread_time() - start - stream.seconds - pooling.seconds
 
 
-def host_costs(folder, steps=8, repeats=3):
+def host_costs(folder, steps=8, repeats=3, batch_size=Workload.batch_size):
     """Return, for `host` and `device`, the host's microseconds a sample and operators a step. They take turns."""
-    workload, rng, threads = Workload(dim=4), np.random.default_rng(0), torch.get_num_threads()
+    workload, rng, threads = Workload(dim=4, batch_size=batch_size), np.random.default_rng(0), torch.get_num_threads()
     batches, times, costs = [bags_of(workload, rng) for _ in range(steps)], {"host": [], "device": []}, {}
     keep_freed_memory()
     torch.set_num_threads(1)  # So that this thread's clock sees all the work.
@@ -142,12 +142,14 @@ def host_costs(folder, steps=8, repeats=3):
 
 
 def device_index(folder, steps, repeats):
-    (host, host_operators), (device, operators) = host_costs(folder, min(steps, 8), repeats).values()
     case = "host CPU time a sample, all cached, less decoding and device work: the device's index against the host's"
-    detail = f"{device:.2f} and {host:.2f} µs, beside {operators} and {host_operators} operators a step"
-    yield case, "0.2 at most", f"{device / host:.2f} ({detail})"
+    for samples in (Workload.batch_size, 4 * Workload.batch_size):
+        (host, host_operators), (device, operators) = host_costs(folder, min(steps, 4), repeats, samples).values()
+        detail = f"{device:.2f} and {host:.2f} µs, beside {operators} and {host_operators} operators a step"
+        yield f"{case}, {samples:,} samples a step", "0.2 at most", f"{device / host:.2f} ({detail})"
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        print(*next(device_index(Path(scratch), 8, 3)), sep=" | ")
+        for row in device_index(Path(scratch), 4, 5):
+            print(*row, sep=" | ")

@@ -82,11 +82,12 @@ class DeviceDeduplicator:
         if not len(bags.values):
             return Distinct.of(bags, table_of_feature)
         stream, order = self._stream, np.argsort(table_of_feature, kind="stable")
-        inputs = [stream.upload(x) for x in (bags.lengths, bags.values, order, table_of_feature[order])]
+        inputs = [stream.upload(x) for x in (bags.lengths, bags.values, np.array([order, table_of_feature[order]]))]
         tables, ids, row_of_id = (stream.allocate(len(bags.values), x) for x in (np.int32, np.int64, np.int64))
         count = int(table_of_feature.max()) + 1
-        ends = stream.read(lambda: _deduplicate(_by_table(*inputs), count, tables, ids, row_of_id), count, np.int64)
-        return DeviceDistinct(stream, tables[: ends[-1]], ids[: ends[-1]], row_of_id, np.diff(ends, prepend=0))
+        counts = stream.read(lambda: _deduplicate(_by_table(*inputs), count, tables, ids, row_of_id), count, np.int64)
+        rows = int(counts.sum())
+        return DeviceDistinct(stream, tables[:rows], ids[:rows], row_of_id, counts)
 
     def union(self, tables: Sequence[np.ndarray], ids: Sequence[np.ndarray]) -> Distinct:
         every = np.concatenate(tables)
@@ -95,8 +96,12 @@ class DeviceDeduplicator:
         return self.of(Jagged(runs[None], np.concatenate(ids), None), every[starts])
 
 
-def _by_table(lengths: Tensor, values: Tensor, order: Tensor, tables: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Lay the ids out feature after feature, in `order`. Return each one's table, value and place in `values`."""
+def _by_table(lengths: Tensor, values: Tensor, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Lay the ids out feature after feature, and return each one's table, value and place in `values`.
+
+    `features` has the features in their new order, and the table of each: [2, features].
+    """
+    order, tables = features
     old_ends = lengths.flatten().cumsum(0).view(lengths.shape).T[order].flatten()
     new_ends = lengths.T[order].flatten().cumsum(0)
     places = torch.arange(len(values), device=values.device)
@@ -108,7 +113,7 @@ def _by_table(lengths: Tensor, values: Tensor, order: Tensor, tables: Tensor) ->
 def _deduplicate(
     laid_out: tuple[Tensor, Tensor, Tensor], table_count: int, row_tables: Tensor, row_ids: Tensor, row_of_id: Tensor
 ) -> Tensor:
-    """Fill `row_of_id` and the start of `row_tables` and `row_ids`, and return where each table's rows end.
+    """Fill `row_of_id` and the start of `row_tables` and `row_ids`, and return each table's number of rows.
 
     No shape depends on the data, so no operator waits for the device.
     """
@@ -123,5 +128,5 @@ def _deduplicate(
     row_of_id.scatter_(0, origins[by_id], rows)
     row_tables.scatter_(0, rows, sorted_tables)
     row_ids.scatter_(0, rows, sorted_ids)
-    numbers = torch.arange(table_count, dtype=tables.dtype, device=tables.device)
-    return rows_before[torch.searchsorted(tables, numbers, right=True)]
+    numbers = torch.arange(table_count + 1, dtype=tables.dtype, device=tables.device)
+    return rows_before[torch.searchsorted(tables, numbers)].diff()

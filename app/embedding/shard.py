@@ -113,12 +113,12 @@ class Shard:
 
     def _pin(self, cache: Cache, rows: Screened, prefetched: Prefetched) -> np.ndarray:
         """Pin the rows that are left to the host, start to load those that are missing, and return their slots."""
-        slots = cache.tier.slots.find(rows.tables, rows.ids)
+        prefetched.counts["cache_hits"][: len(rows.rows_by_table)] += rows.rows_by_table
+        slots = cache.tier.slots.find(rows.tables, rows.ids) if len(rows.ids) else rows.ids
         hits, misses = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
         cache.tier.slots.pin(slots[hits])
         while self._in_flight and (self._oldest_is_done() or not cache.tier.has_room(len(misses))):
             self._release_oldest()
-        prefetched.counts["cache_hits"][: len(rows.rows_by_table)] += rows.rows_by_table
         if not len(misses):
             return slots
         missed = rows.tables[misses]

@@ -135,7 +135,8 @@ def test_running_out_of_gpu_memory_names_the_settings_to_lower(run, monkeypatch)
 
 
 @pytest.mark.gpu
-def test_a_steady_step_never_waits_for_the_gpu(run, expected, monkeypatch):
+@pytest.mark.parametrize("index", ["host", "device"])
+def test_a_steady_step_never_waits_for_the_gpu(run, expected, monkeypatch, index):
     real = Trainer._train_step
 
     def watched(trainer, step):
@@ -144,7 +145,8 @@ def test_a_steady_step_never_waits_for_the_gpu(run, expected, monkeypatch):
 
     monkeypatch.setattr(Trainer, "_train_step", watched)
     try:
-        assert_same_model(run("storage.cache_size=9KiB", "train.accumulation_steps=2", device=CUDA), expected)
+        settings = "storage.cache_size=9KiB", "train.accumulation_steps=2", f"storage.index={index}"
+        assert_same_model(run(*settings, device=CUDA), expected)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
