@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-_HAS_GPU_TESTS = re.compile(r"mark\.gpu|def test_\w+\([^)]*\bdevice\b")
+_HAS_GPU_TESTS = re.compile(r"mark\.gpu|ON_GPU|def test_\w+\([^)]*\bdevice\b")
 _NO_TESTS = 5  # pytest's exit status
 
 

@@ -1,7 +1,5 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from app.config import build_config
 from app.data.batch import Jagged
@@ -10,6 +8,7 @@ from app.embedding.distinct import Distinct
 from app.embedding.initial import Initializer
 from app.embedding.slots import Slots
 from benchmarks.workload import Workload
+from tests.support.optional import given, st
 from tests.support.plain import first_value
 
 

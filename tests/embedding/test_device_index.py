@@ -6,8 +6,6 @@ import threading
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from app.data.batch import Jagged
 from app.embedding.device_distinct import DeviceDeduplicator
@@ -23,6 +21,7 @@ from tests.embedding.test_backends import ON_GPU, make_backend
 from tests.embedding.test_cache import config_of, use
 from tests.embedding.test_gpu_kernels import banks
 from tests.support.late_streams import LateStream
+from tests.support.optional import HealthCheck, given, settings, st
 
 examples = functools.partial(settings, suppress_health_check=[HealthCheck.function_scoped_fixture])
 IDS = st.sampled_from([-(2**63), 2**63 - 1, 2**32, *range(-3, 4)])
