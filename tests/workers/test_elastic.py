@@ -30,7 +30,10 @@ def cluster(tmp_path_factory):
 
 
 @pytest.fixture
-def nodes():
+def nodes(cluster, tmp_path):
+    """Ray lists an earlier test's nodes for some seconds after their death, and a run would count on their CPUs."""
+    program = "import time, ray; ray.init()\nwhile sum(node['Alive'] for node in ray.nodes()) > 1: time.sleep(0.2)"
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment(**cluster), check=True, timeout=120)
     with ExitStack() as stack:
         yield stack
 
@@ -136,7 +139,6 @@ def test_the_wait_for_room_ends_on_its_timeout_and_on_sigterm(cluster, nodes, tm
         driver.terminate()
         assert driver.wait(150) == 1
     assert "Error: Interrupted. There is no checkpoint yet." in run.log()
-    # The first run need not say so: Ray may still have listed the node that an earlier test killed.
     assert "Other jobs hold 1 CPUs and 0 GPUs. Waiting for room, for up to 1800 s." in run.log()
 
 
