@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..kernels.copying import copy_runs
+from ..kernels.copying import gather_runs
 
 NO_GROUP = -(2**63) + 1
 
@@ -68,14 +68,8 @@ class Jagged:
         starts = self.starts[samples]
         counts = self.starts[samples + 1] - starts
         places = offsets_of(counts)
-
-        def gather(source: np.ndarray) -> np.ndarray:
-            target = np.empty(places[-1], source.dtype)
-            copy_runs(source, starts, counts, target, places)
-            return target
-
-        weights = None if self.weights is None else gather(self.weights)
-        return Jagged(self.lengths[samples], gather(self.values), weights)
+        weights = None if self.weights is None else gather_runs(self.weights, starts, counts, places)
+        return Jagged(self.lengths[samples], gather_runs(self.values, starts, counts, places), weights)
 
     def arrays(self) -> list[np.ndarray]:
         """Return the lengths, the values and any weights, which `from_arrays` puts together again."""

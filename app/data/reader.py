@@ -14,11 +14,9 @@ from ..kernels.hashing import derive_seed
 from ..system.background import Background
 from .batch import Batch
 from .decoding.decoder import Decoder
-from .order import MicroBatchLayout, Piece, Window, windows
-from .reading.files import GroupReader
+from .order import MicroBatchLayout, Window, windows
 from .reading.groups import RowGroup
-from .records import Records
-from .window_buffers import WindowBuffers
+from .window_decoder import DecodedWindow, WindowDecoder
 
 
 @dataclass(frozen=True)
@@ -33,38 +31,11 @@ class LocalBatch:
     """The total of the whole step's sample weights, or its samples."""
 
 
-@dataclass(frozen=True)
-class _Decoded:
-    """A window, of which this rank holds the pieces that it decoded."""
-
-    batch: Batch
-    rows: np.ndarray
-    """For each of the window's samples, its row in `batch`, or -1 if another rank holds it."""
-
-
-class _OpenGroup:
-    """Hands out a row group's rows in the amounts that windows ask for."""
-
-    def __init__(self, reader: GroupReader, group: RowGroup, start: int) -> None:
-        self._pieces = reader.pieces(group)
-        self._left = Records(group.path, np.empty(0, np.int64), {})
-        for _ in self.take(start):
-            pass
-
-    def take(self, rows: int) -> Iterator[Records]:
-        """Yield the group's next `rows` rows, in one or more parts."""
-        while rows:
-            self._left = self._left or next(self._pieces)
-            taken, self._left = self._left.slice(0, rows), self._left.slice(rows)
-            yield taken
-            rows -= len(taken)
-
-
 class Reader:
     """The data loader: iterating yields this rank's `LocalBatch` for each step.
 
-    Iterating is a collective over `process_group`, which no other thread may use meanwhile. A thread of the reader's
-    own decodes one window ahead.
+    Iterating is a collective over `process_group`, which no other thread may use meanwhile. Other threads decode
+    one window ahead.
     """
 
     def __init__(
@@ -85,9 +56,6 @@ class Reader:
         self._trainers = process_group.size - config.cluster.shard_actors
         self._config, self._groups, self._process_group = config, groups, process_group
         self._decoder = Decoder(config, "train" if training else "eval")
-        self._files = GroupReader(self._decoder.columns)
-        self._buffers = WindowBuffers()
-        self._open: dict[int, _OpenGroup] = {}
         self._shuffle = training and config.data.shuffle
         self._epoch_samples = sum(group.rows for group in groups)
         self._epoch_steps = -(-self._epoch_samples // config.train.batch_size)
@@ -99,8 +67,9 @@ class Reader:
         return epochs * self._epoch_samples + rest * self._config.train.batch_size
 
     def __iter__(self) -> Iterator[LocalBatch]:
-        with closing(Background(itertools.starmap(self._decode, self._windows()), ahead=1, name="decode")) as decoded:
-            window, at = _Decoded(self._decoder.empty(), np.empty(0, np.int64)), 0
+        decode = WindowDecoder(self._decoder, self._process_group.rank, self._trainers).decode
+        with closing(Background(itertools.starmap(decode, self._windows()), ahead=1, name="decode")) as decoded:
+            window, at = DecodedWindow(self._decoder.empty(), np.empty(0, np.int64)), 0
             for step in range(self._done + 1, self.steps + 1):
                 size = self._samples_in(step) - self._samples_in(step - 1)
                 parts, positions = [], []
@@ -142,20 +111,6 @@ class Reader:
                 if at + window.samples > start:
                     yield window, max(start - at, 0)
                 at += window.samples
-
-    def _decode(self, window: Window, trained: int) -> _Decoded:
-        mine = [piece.turn % self._trainers == self._process_group.rank for piece in window.pieces]
-        parts = (part for piece, held in zip(window.pieces, mine, strict=True) if held for part in self._read(piece))
-        held = np.repeat(mine, [piece.rows for piece in window.pieces])
-        rows = np.where(held, np.cumsum(held) - 1, -1)
-        return _Decoded(self._buffers.concat(self._decoder.empty(), parts), rows[window.order()[trained:]])
-
-    def _read(self, piece: Piece) -> Iterator[Batch]:
-        if piece.turn not in self._open:
-            self._open[piece.turn] = _OpenGroup(self._files, piece.group, piece.start)
-        yield from map(self._decoder.decode, self._open[piece.turn].take(piece.rows))
-        if piece.start + piece.rows == piece.group.rows:
-            del self._open[piece.turn]
 
     def _deal(self, held: Batch, positions: np.ndarray, layout: MicroBatchLayout) -> Batch:
         """Send the samples at these positions of the step to the ranks that train on them. Return this rank's."""

@@ -5,10 +5,12 @@ import numpy as np
 from ..kernels.copying import AHEAD, address_of, prefetch_bytes
 from ..kernels.hashing import U64, hash_key
 from ..kernels.jit import kernel
+from ..kernels.parallel import parallel_for, part_of
 from ..storage.index import Index, as_keys
 from ..system.memory import lazy_zeros
 
 MAX_SLOTS = 2**31 - 1
+_NUMBERS_PER_PIN = 8  # What changing one costs.
 _MAX_USES = 15
 _CANDIDATES = 12  # For each victim.
 _GHOSTS_PER_SLOT = 4
@@ -38,11 +40,11 @@ class Slots:
 
     def pin(self, slots: np.ndarray) -> None:
         """Keep these distinct slots from eviction until they are unpinned, and count a use of each."""
-        self.unpinned -= _pin(self._pins, self._uses, slots)
+        self.unpinned -= sum(parallel_for(_pin, _NUMBERS_PER_PIN * len(slots), self._pins, self._uses, slots))
 
     def unpin(self, slots: np.ndarray) -> None:
         """Take one pin off each of these slots. A slot without pins may be evicted."""
-        self.unpinned += _unpin(self._pins, slots)
+        self.unpinned += sum(parallel_for(_unpin, _NUMBERS_PER_PIN * len(slots), self._pins, slots))
 
     def claim(self, tables: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Pin a slot for each new row. Return the slots that were empty, and the slots that hold a row to evict.
@@ -76,9 +78,10 @@ class Slots:
 
 
 @kernel
-def _pin(pins: np.ndarray, uses: np.ndarray, slots: np.ndarray) -> int:
+def _pin(part: int, parts: int, pins: np.ndarray, uses: np.ndarray, slots: np.ndarray) -> int:
     newly = 0
-    for slot in slots:
+    start, stop = part_of(len(slots), part, parts)
+    for slot in slots[start:stop]:
         newly += pins[slot] == 0
         pins[slot] += 1
         uses[slot] = min(uses[slot] + 1, _MAX_USES)
@@ -86,9 +89,10 @@ def _pin(pins: np.ndarray, uses: np.ndarray, slots: np.ndarray) -> int:
 
 
 @kernel
-def _unpin(pins: np.ndarray, slots: np.ndarray) -> int:
+def _unpin(part: int, parts: int, pins: np.ndarray, slots: np.ndarray) -> int:
     freed = 0
-    for slot in slots:
+    start, stop = part_of(len(slots), part, parts)
+    for slot in slots[start:stop]:
         pins[slot] -= 1
         freed += pins[slot] == 0
     return freed

@@ -9,6 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .jit import kernel
+from .parallel import CACHE_MISS, parallel_for, part_of
 
 AHEAD = 12
 """The prefetch distance: how many items ahead a kernel asks the processor for scattered memory."""
@@ -59,16 +60,19 @@ def copy_rows(target: np.ndarray, to: np.ndarray | None, source: np.ndarray, row
     """Copy `source[rows]` to `target[to]`, byte for byte. None stands for every row in order.
 
     If the rows of the two arrays differ in size, the smaller size is copied. Each row must be contiguous, and the row
-    numbers are not checked.
+    numbers are not checked. Those of the target must be distinct.
     """
     size = min(array.shape[1] * array.itemsize for array in (target, source))
     count = len(to if to is not None else rows if rows is not None else source)
     to, rows = (_IN_ORDER if numbers is None else np.ascontiguousarray(numbers, np.int64) for numbers in (to, rows))
-    _copy_rows(target.ctypes.data, target.strides[0], to, source.ctypes.data, source.strides[0], rows, count, size)
+    places = target.ctypes.data, target.strides[0], to, source.ctypes.data, source.strides[0], rows
+    parallel_for(_copy_rows, count * (CACHE_MISS + size // 4), *places, count, size)
 
 
 @kernel
 def _copy_rows(
+    part: int,
+    parts: int,
     target: int,
     target_stride: int,
     to: np.ndarray,
@@ -78,7 +82,7 @@ def _copy_rows(
     count: int,
     size: int,
 ) -> None:
-    for i in range(count):
+    for i in range(*part_of(count, part, parts)):
         if i + AHEAD < len(to):
             prefetch_bytes(target + to[i + AHEAD] * target_stride, size)
         if i + AHEAD < len(rows):
@@ -88,6 +92,27 @@ def _copy_rows(
             source + (rows[i] if len(rows) else i) * source_stride,
             size,
         )
+
+
+def gather_runs(source: np.ndarray, starts: np.ndarray, lengths: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Return the runs end to end, copied on several threads. `places` has where each begins, and the last one's end."""
+    target = np.empty(places[-1], source.dtype)
+    parallel_for(_copy_part_of_runs, 8 * len(target), source, starts, lengths, target, places)
+    return target
+
+
+@kernel
+def _copy_part_of_runs(
+    part: int,
+    parts: int,
+    source: np.ndarray,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    target: np.ndarray,
+    places: np.ndarray,
+) -> None:
+    start, stop = part_of(len(lengths), part, parts)
+    copy_runs(source, starts[start:stop], lengths[start:stop], target, places[start:stop])
 
 
 @kernel

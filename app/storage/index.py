@@ -3,12 +3,15 @@
 import math
 import mmap
 from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
 from ..kernels.copying import AHEAD, address_of, prefetch_bytes
 from ..kernels.hashing import U64, hash_key
 from ..kernels.jit import kernel
+from ..kernels.parallel import CACHE_MISS, in_parallel, parallel_for, part_of, threads_for
 from ..system.memory import map_pages
 
 # 14 bytes. `value` is the number plus one, so that zero marks a free entry and no id is reserved.
@@ -21,6 +24,8 @@ class Index:
 
     `max_load` trades memory for speed, and `growth` is the factor by which the map grows. The caller promises never to
     hold more than `most` keys, so the map does not grow beyond that.
+
+    A large batch is worked on several threads. To change the map, each takes the keys of one region of it.
     """
 
     def __init__(self, max_load: float, growth: float, most: float = math.inf) -> None:
@@ -33,12 +38,18 @@ class Index:
 
     def get(self, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """Return each key's number, or -1 for a key that is absent."""
-        return _get(self._entries, *as_keys(tables, ids))
+        numbers = np.empty(len(ids), np.int64)
+        parallel_for(_get, CACHE_MISS * len(ids), self._entries, *as_keys(tables, ids), numbers)
+        return numbers
 
     def put(self, tables: np.ndarray, ids: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         """Set each key's number. Return the number that it had before, or -1."""
         self.reserve(int(min(self._count + len(ids), self._most)))
-        before = _put(self._entries, *as_keys(tables, ids), np.ascontiguousarray(numbers, np.int64))
+        before = np.empty(len(ids), np.int64)
+        arrays = self._entries, *as_keys(tables, ids), np.ascontiguousarray(numbers, np.int64), before
+        fences = _fences(self._entries, threads_for(CACHE_MISS * len(ids)))
+        for left_over in in_parallel([partial(_put_between, *region, *arrays) for region in pairwise(fences)]):
+            _put(left_over, -1, *arrays)
         self._count += int(np.count_nonzero(before < 0))
         return before
 
@@ -62,7 +73,9 @@ class Index:
 
     def remove(self, tables: np.ndarray, ids: np.ndarray) -> None:
         """Remove these keys. Absent keys are ignored."""
-        self._count -= _remove(self._entries, *as_keys(tables, ids))
+        fences, keys = _fences(self._entries, threads_for(CACHE_MISS * len(ids))), as_keys(tables, ids)
+        removed = in_parallel([partial(_remove_between, *region, self._entries, *keys) for region in pairwise(fences)])
+        self._count -= sum(removed)
 
     def _allocate(self, size: int) -> None:
         self._pages = map_pages(size * _ENTRY.itemsize)
@@ -102,31 +115,84 @@ def _find(entries: np.ndarray, table: int, row_id: int) -> int:
 
 
 @kernel
-def _look_ahead(entries: np.ndarray, tables: np.ndarray, ids: np.ndarray, i: int) -> None:
-    """Prefetch the entry of the key that comes `AHEAD` places after key `i`."""
-    if i + AHEAD < len(ids):
-        home = _home(len(entries), np.int64(tables[i + AHEAD]), ids[i + AHEAD])
-        prefetch_bytes(address_of(entries) + home * entries.itemsize, 65)
+def _prefetch(entries: np.ndarray, table: int, row_id: int) -> None:
+    prefetch_bytes(address_of(entries) + _home(len(entries), np.int64(table), row_id) * entries.itemsize, 65)
 
 
 @kernel
-def _get(entries: np.ndarray, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    numbers = np.empty(len(ids), np.int64)
-    for i in range(len(ids)):
-        _look_ahead(entries, tables, ids, i)
+def _get(part: int, parts: int, entries: np.ndarray, tables: np.ndarray, ids: np.ndarray, numbers: np.ndarray) -> None:
+    start, stop = part_of(len(ids), part, parts)
+    for i in range(start, stop):
+        if i + AHEAD < stop:
+            _prefetch(entries, tables[i + AHEAD], ids[i + AHEAD])
         numbers[i] = np.int64(entries[_find(entries, np.int64(tables[i]), ids[i])].value) - 1
-    return numbers
+
+
+def _fences(entries: np.ndarray, regions: int) -> list[int]:
+    """Return free entries that cut the map into at most so many regions, with the first one again at the end.
+
+    No probe passes a free entry, so the keys of different regions never meet. The last region wraps around.
+    """
+    fences = sorted({_next_free(entries, len(entries) * region // regions) for region in range(regions)})
+    return [*fences, fences[0]]
 
 
 @kernel
-def _put(entries: np.ndarray, tables: np.ndarray, ids: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    before = np.empty(len(ids), np.int64)
+def _next_free(entries: np.ndarray, at: int) -> int:
+    while entries[at].value != 0:
+        at = at + 1 if at + 1 < len(entries) else 0
+    return at
+
+
+@kernel
+def _keys_between(after: int, fence: int, size: int, tables: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Return which keys have their home after one fence, and no later than the next. One fence alone holds all."""
+    if after == fence:
+        return np.arange(len(ids))
+    chosen, count = np.empty(len(ids) + 1, np.int64), 0
     for i in range(len(ids)):
-        _look_ahead(entries, tables, ids, i)
-        entry = entries[_find(entries, np.int64(tables[i]), ids[i])]
-        before[i] = np.int64(entry.value) - 1
-        entry.id, entry.table, entry.value = ids[i], tables[i], numbers[i] + 1
-    return before
+        home = _home(size, np.int64(tables[i]), ids[i])
+        chosen[count] = i
+        count += ((home > after) & (home <= fence)) if after < fence else ((home > after) | (home <= fence))
+    return chosen[:count]
+
+
+@kernel
+def _put_between(
+    after: int,
+    fence: int,
+    entries: np.ndarray,
+    tables: np.ndarray,
+    ids: np.ndarray,
+    numbers: np.ndarray,
+    before: np.ndarray,
+) -> np.ndarray:
+    return _put(_keys_between(after, fence, len(entries), tables, ids), fence, entries, tables, ids, numbers, before)
+
+
+@kernel
+def _put(
+    keys: np.ndarray,
+    fence: int,
+    entries: np.ndarray,
+    tables: np.ndarray,
+    ids: np.ndarray,
+    numbers: np.ndarray,
+    before: np.ndarray,
+) -> np.ndarray:
+    """Put these of the keys, but for those that would fill the `fence`, which are returned."""
+    left_over = 0
+    for turn, i in enumerate(keys):
+        if turn + AHEAD < len(keys):
+            _prefetch(entries, tables[keys[turn + AHEAD]], ids[keys[turn + AHEAD]])
+        at = _find(entries, np.int64(tables[i]), ids[i])
+        if at == fence:
+            keys[left_over] = i
+            left_over += 1
+            continue
+        before[i] = np.int64(entries[at].value) - 1
+        entries[at].id, entries[at].table, entries[at].value = ids[i], tables[i], numbers[i] + 1
+    return keys[:left_over]
 
 
 @kernel
@@ -137,10 +203,13 @@ def _move(source: np.ndarray, entries: np.ndarray) -> None:
 
 
 @kernel
-def _remove(entries: np.ndarray, tables: np.ndarray, ids: np.ndarray) -> int:
+def _remove_between(after: int, fence: int, entries: np.ndarray, tables: np.ndarray, ids: np.ndarray) -> int:
+    """Remove the keys of one region, and return how many were there."""
     size, removed = len(entries), 0
-    for i in range(len(ids)):
-        _look_ahead(entries, tables, ids, i)
+    keys = _keys_between(after, fence, size, tables, ids)
+    for turn, i in enumerate(keys):
+        if turn + AHEAD < len(keys):
+            _prefetch(entries, tables[keys[turn + AHEAD]], ids[keys[turn + AHEAD]])
         at = hole = _find(entries, np.int64(tables[i]), ids[i])
         if entries[hole].value == 0:
             continue
