@@ -9,6 +9,7 @@ import torch
 
 from ..distributed.process_group import World
 from ..system.process import allowing_many_open_files
+from ..system.openmp import resting_idle_threads
 from ..tracking.events import Evaluating, Event, Interrupted
 from ..training.checkpointing import TrainerHooks
 from ..training.job import Job
@@ -42,6 +43,7 @@ class InProcessLauncher:
                 stack.enter_context(torch.random.fork_rng([device]))
             stack.enter_context(torch.inference_mode(False))  # It also turns gradients on.
             stack.enter_context(allowing_many_open_files())
+            stack.enter_context(resting_idle_threads())
             stack.enter_context(_reporting_stalls(run.world, cluster.stall_seconds))
             stack.enter_context(driver.interrupts.calling(run.interrupt))
             run_job(job, run.world, device, run.hooks)

@@ -29,6 +29,7 @@ from ..planning.without_sample import plan_without_sample
 from ..sharding.plan import Topology
 from ..storage.scratch import scratch_folder
 from ..system.interrupts import deferring_interrupts
+from ..system.openmp import resting_idle_threads
 from .features import Features
 from .ids import IdDecoder
 
@@ -60,6 +61,7 @@ class ShardedTables:
         self.failure: BaseException | None = None
         with ExitStack() as stack, torch.inference_mode(False):
             stack.enter_context(closing(world))
+            stack.enter_context(resting_idle_threads())
             machines = self._meet(world, meeting)
             self.world = world = dataclasses.replace(world, gpus=tuple(machine.gpu for machine in machines))
             self.process_group, self.route_group = ProcessGroup(world, "step"), ProcessGroup(world, "route")

@@ -64,3 +64,12 @@ def test_two_ranks_and_then_one_train_the_model_of_plain_pytorch(tmp_path, monke
     with embank.EmbeddingTables({"item": {"dim": 8, "features": ["item_id"]}}) as tables:
         tables.load("saved")
         torch.testing.assert_close(tables.eval()({"item_id": range(100)})["item_id"], rows.detach(), rtol=0, atol=1e-5)
+
+
+def test_the_example_in_the_readme_saves_one_step(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    exec(program, names := {})
+    with names["tables"] as tables:
+        tables.load("saved")
+        assert (tables.steps, tables.stats()["item"]["rows"]) == (1, 4)
