@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from ..distributed.process_group import World
-from ..system.process import allowing_many_open_files
 from ..system.openmp import resting_idle_threads
+from ..system.process import allowing_many_open_files
 from ..tracking.events import Evaluating, Event, Interrupted
 from ..training.checkpointing import TrainerHooks
 from ..training.job import Job

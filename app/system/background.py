@@ -1,12 +1,18 @@
 """Runs work on other threads. They are daemons, because any of them may be in a collective with a failed rank."""
 
+import atexit
 import queue
 import threading
+import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
 T = TypeVar("T")
+_SECONDS_TO_END_AT_EXIT = 3
+_started: "weakref.WeakSet[Background]" = weakref.WeakSet()
+_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()  # Each outlives its owner, to close files.
 
 
 class ClosedError(Exception):
@@ -40,6 +46,8 @@ class Background(Iterator[T]):
         self._closed = False
         self._thread = threading.Thread(target=self._produce, args=(iter(items),), name=name, daemon=True)
         self._thread.start()
+        _started.add(self)
+        _threads.add(self._thread)
 
     def _produce(self, items: Iterator[T]) -> None:
         try:
@@ -65,3 +73,13 @@ class Background(Iterator[T]):
     def join(self, timeout: float | None = None) -> None:
         """Wait for the thread to end, for up to `timeout` seconds."""
         self._thread.join(timeout)
+
+
+@atexit.register
+def _let_threads_end() -> None:
+    """Give the threads that are still working time to stop. One that is in Arrow or torch would abort the exit."""
+    deadline = time.monotonic() + _SECONDS_TO_END_AT_EXIT
+    for background in list(_started):
+        background.close()
+    for thread in list(_threads):
+        thread.join(max(deadline - time.monotonic(), 0))
