@@ -9,8 +9,10 @@ BIN = $(VENV)/bin
 
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable ".[$(EXTRA),dev]"
 	touch $@
 
@@ -25,7 +27,7 @@ demo: install
 
 # The S3 tests run against SeaweedFS, from conda-forge, and the Azure tests against Azurite, from npm.
 # Without the server and its installer, they are skipped.
-$(VENV)/test-tools: $(VENV)/installed
+$(VENV)/test-tools: | $(BIN)/pip
 	if ! command -v weed && command -v micromamba; then \
 		micromamba create --quiet --yes --prefix $(abspath $(VENV))/s3 --channel conda-forge seaweedfs; fi
 	if ! command -v azurite-blob && command -v npm; then \
@@ -34,10 +36,11 @@ $(VENV)/test-tools: $(VENV)/installed
 
 test-tools: $(VENV)/test-tools $(VENV)/torchrec-installed
 
+# Three processes keep two cores busy, since many tests wait for a server or a child.
 test: SELECT = -m "not slow"
 test test-all: test-tools
 	PATH="$$PATH:$(abspath $(VENV))/s3/bin:$(abspath $(VENV))/azure/node_modules/.bin" \
-		$(BIN)/pytest --numprocesses 2 --dist loadgroup $(SELECT)
+		$(BIN)/pytest --numprocesses 3 --dist loadgroup $(SELECT)
 
 lint: install
 	$(BIN)/ruff check .

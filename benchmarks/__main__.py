@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import device_index, host_stages, scale, throughput, watching
+from benchmarks import device_index, exchanges, host_stages, scale, throughput, watching
 
 GROUPS = {
     group.__name__: group
@@ -12,7 +12,7 @@ GROUPS = {
         *(throughput.headline, throughput.flat, throughput.narrow, throughput.library),
         *(scale.large, scale.samples, scale.tables, scale.start),
         *(watching.logging, watching.outage, watching.starved),
-        *(host_stages.stages, device_index.device_index),
+        *(throughput.layouts, exchanges.traffic, host_stages.stages, device_index.device_index),
     )
 }
 

@@ -47,18 +47,11 @@ def ratio(case, target, ours, theirs):
 def headline(folder, steps, repeats):
     data = MAIN.write(folder / "clicks.parquet", steps)
     train = partial(embank, MAIN, data)
-    ours = {
-        1.0: train,
-        0.1: partial(train, cached=0.1),
-        "2 workers": partial(train, workers=2),
-        "8 accumulation steps": partial(train, "train.accumulation_steps=8"),
-    }
+    ours = {1.0: train, 0.1: partial(train, cached=0.1)}
     results = in_turns(peers(MAIN, data) | ours, repeats)
     peer, tenth = best_peer(results), results[0.1][repeats // 2]
     yield ratio("all rows cached", "2.5 times TorchRec", results[1.0], peer)
     yield ratio("a tenth cached", "1.5 times TorchRec", results[0.1], peer)
-    yield ratio("2 workers against 1", "0.75", results["2 workers"], median(results[1.0]))
-    yield ratio("8 accumulation steps against 1", "0.85", results["8 accumulation steps"], median(results[1.0]))
     chances = sorted(MAIN.chances())
     fewest = sum(chances[: -(len(chances) // 10)]) / MAIN.batch_size
     misses = f"{tenth.misses / fewest:.2f} ({tenth.misses:.2f} against {fewest:.2f} a sample)"
@@ -82,6 +75,17 @@ def draw(rates, peer, picture="throughput.svg"):
     axes.legend(frameon=False, loc="lower right")
     axes.figure.savefig(picture, metadata={"Date": None, "Creator": None})
     print(f"Drew {picture}.", file=sys.stderr)
+
+
+def layouts(folder, steps, repeats):
+    train = partial(embank, MAIN, MAIN.write(folder / "clicks.parquet", steps), "cluster.launcher=ray")
+    others = {
+        "2 workers": partial(train, workers=2),
+        "8 accumulation steps": partial(train, "train.accumulation_steps=8"),
+    }
+    results = in_turns({"1": train} | others, repeats)
+    for name, target in zip(others, ("0.85", "0.9"), strict=True):
+        yield ratio(f"{name} against 1", target, results[name], median(results["1"]))
 
 
 def library(folder, steps, repeats):

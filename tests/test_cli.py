@@ -25,7 +25,7 @@ def test_help_imports_nothing_heavy():
 
 def test_the_engine_imports_without_ray_mlflow_or_fbgemm():
     blocked = "import sys; sys.modules.update(ray=None, mlflow=None, fbgemm_gpu=None, pydantic=None)"
-    use = "import app.training.rank, app.embedding.gpu as gpu; assert not gpu.has_fbgemm()"
+    use = "import app.training.rank, app.embedding.gpu, app.embedding.tbe as tbe; assert not tbe.has_fbgemm()"
     done = subprocess.run([sys.executable, "-c", f"{blocked}; {use}"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "torch pools instead" in done.stderr

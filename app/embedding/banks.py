@@ -18,7 +18,7 @@ from .slots import MAX_SLOTS
 
 Exchange = Literal["pooled", "rows", "none"]
 """What travels between a shard and the ranks with samples. For replicated tables, nothing does."""
-_STEPS_RESERVED = 2.5
+_STEPS_RESERVED, _DEVIATIONS_RESERVED = 2.5, 3
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,11 @@ def divide_cache(size: int, banks: Sequence[Bank], needed: Sequence[int], reuse:
     slots = np.array(needed, np.int64)
     spare_steps = (size - widths @ slots) / max(widths @ slots, 1)
     slots = np.minimum((slots * min(1 + spare_steps / 2, _STEPS_RESERVED)).astype(np.int64), most)
+
+    # Steps vary, a small bank's most, and one that outgrows its share has the whole cache emptied.
+    usual = np.ceil(needed + _DEVIATIONS_RESERVED * np.sqrt(needed)).astype(np.int64)
+    if widths @ (padded := np.clip(usual, slots, most)) <= size:
+        slots = padded
 
     rows = np.stack([reuse.rows[np.unique(bank.tables)].sum(axis=0) for bank in banks])
     worth = reuse.chances / widths[:, None]

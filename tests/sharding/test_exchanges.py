@@ -2,10 +2,12 @@
 
 import collections
 import functools
+import itertools
 import json
 import re
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -17,12 +19,12 @@ from app.tracking.events import Progress
 from tests.support.clicks import STEPS, click_config, write, write_clicks
 from tests.support.formulas import roc_auc_score
 from tests.support.optional import on_first_use
-from tests.support.plain import PlainModel
+from tests.support.plain import PlainModel, bag
 from tests.support.ranks import assert_same_bits, assert_same_model, total, train
 
 print_plan = on_first_use("app.planning.display", "print_plan")
 
-SHARDINGS = ["table_wise", "row_wise", "table_row_wise", "replicated"]
+SHARDINGS = ["table_wise", "row_wise", "table_row_wise"]
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +73,9 @@ def wire(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("exchange", ["pooled", "rows"])
-@pytest.mark.parametrize("sharding", SHARDINGS)
+@pytest.mark.parametrize(
+    ("sharding", "exchange"), [*itertools.product(SHARDINGS, ["pooled", "rows"]), ("replicated", "rows")]
+)
 @pytest.mark.parametrize(("hosts", "shard_actors"), [("aab", 0), ("abbb", 2)])
 def test_both_exchanges_agree_with_plain_pytorch(data, device, hosts, shard_actors, sharding, exchange):
     tree, expected = mixed(data), plain(mixed(data))
@@ -89,8 +92,11 @@ def test_both_exchanges_agree_with_plain_pytorch(data, device, hosts, shard_acto
     )
     assert_same_model(trained, expected)
     assert trained.summary.eval["auc"] == pytest.approx(roc_auc_score(*expected.score(data)[::-1]), abs=1e-4)
+    samples = pq.read_table(data).to_pylist()
     assert {bank.exchange for bank in trained.plan.banks} == {"none" if sharding == "replicated" else exchange}
-    assert total(trained, "lookups") == total(train(tree, "train.lr=0"), "lookups")
+    assert total(trained, "lookups") == sum(
+        len(bag(sample, column, None)) for sample in samples for _, column in expected.features.values()
+    )
 
 
 def test_admission_and_expiry_go_on_when_a_resume_changes_the_exchange(data, tmp_path, device):
