@@ -42,7 +42,7 @@ def traffic(folder, steps, repeats):
         short, long = (loopback_bytes(data, shards, exchange, steps) for steps in STEPS)  # Less the start and the end.
         return (long - short) / ((STEPS[1] - STEPS[0]) * shards * SAMPLES_A_RANK)
 
-    for exchange, target in (("auto", "2 times at most"), ("pooled", "")):
+    for exchange, target in (("rows", "2 times at most"), ("auto", "2 times at most"), ("pooled", "")):
         two, eight = per_sample(2, exchange), per_sample(8, exchange)
         case = f"bytes a sample, large tables row-wise, 8 shards against 2, `exchange: {exchange}`"
         yield case, target, f"{eight / two:.2f} ({eight:,.0f} against {two:,.0f})"

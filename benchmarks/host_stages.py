@@ -60,6 +60,13 @@ def host_tier(tier, traffic):
         tier.take_in(evicted, np.ones(len(evicted), bool))
 
 
+def multiply(steps):
+    """What two threads can gain on this machine at all."""
+    square = torch.ones(1024, 1024)
+    for _ in range(steps // 2):
+        square @ square
+
+
 def stages(folder, steps, repeats):
     data = MAIN.write(folder / "clicks.parquet", steps)
     config = build_config(MAIN.config(data, folder))
@@ -77,6 +84,7 @@ def stages(folder, steps, repeats):
         "slots, all cached": (find_slots, distinct, rows),
         "slots, a tenth cached": (find_slots, distinct, rows // 10),
         "the host tier, behind that tenth": (host_tier, tier, traffic),
+        "matrix products, for comparison": (multiply, steps),
     }
     for name, case in cases.items():
         seconds = {1: [], 2: []}
@@ -84,4 +92,5 @@ def stages(folder, steps, repeats):
             torch.set_num_threads(threads)
             seconds[threads].append(timed(*case))
         one, two = (steps * MAIN.batch_size / statistics.median(seconds[threads]) for threads in (1, 2))
-        yield f"{name}, 2 threads against 1", "1.7", f"{two / one:.2f} ({two:,.0f} against {one:,.0f} samples/s)"
+        rates = "" if case[0] is multiply else f" ({two:,.0f} against {one:,.0f} samples/s)"
+        yield f"{name}, 2 threads against 1", rates and "1.7", f"{two / one:.2f}{rates}"

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from .jit import kernel
 
 T = TypeVar("T")
-CACHE_MISS = 128
+CACHE_MISS = 48
 """What a jump to a random place in memory costs, counted in numbers touched."""
 _NUMBERS_PER_THREAD = 2**20  # Fewer are done before another thread has woken.
 

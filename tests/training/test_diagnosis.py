@@ -30,7 +30,9 @@ def slow_down(monkeypatch, owner, method, seconds):
     monkeypatch.setattr(owner, method, lambda *arguments: (time.sleep(seconds), real(*arguments))[1])
 
 
-@pytest.mark.parametrize("layout", ["cluster.workers=1", "cluster={workers: 2, shard_actors: 1}"])
+@pytest.mark.parametrize(
+    "layout", ["cluster.workers=1", pytest.param("cluster={workers: 2, shard_actors: 1}", marks=pytest.mark.slow)]
+)
 def test_a_run_starved_of_cache_is_told_the_table_and_a_size_that_ends_it(tree, monkeypatch, layout):
     slow_down(monkeypatch, LogReader, "read", 0.1)
     settings = layout, "train.epochs=10", "storage.lookahead=0"
