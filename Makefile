@@ -36,11 +36,10 @@ $(VENV)/test-tools: | $(BIN)/pip
 
 test-tools: $(VENV)/test-tools $(VENV)/torchrec-installed
 
-# Three processes keep two cores busy, since many tests wait for a server or a child.
 test: SELECT = -m "not slow"
 test test-all: test-tools
 	PATH="$$PATH:$(abspath $(VENV))/s3/bin:$(abspath $(VENV))/azure/node_modules/.bin" \
-		$(BIN)/pytest --numprocesses 3 --dist loadgroup $(SELECT)
+		$(BIN)/pytest --numprocesses 2 --dist loadgroup $(SELECT)
 
 lint: install
 	$(BIN)/ruff check .
