@@ -2,13 +2,14 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
 from ..errors import EmbankError, StorageError
 from ..tracking.failures import Failures
 from .folder import PARTIAL, Folder
-from .manifest import DamageError, Manifest, WholeFile, explaining_damage, missing_as_damage
+from .manifest import DamageError, Manifest, RowFile, WholeFile, explaining_damage, missing_as_damage
 
 
 @dataclass(frozen=True)
@@ -126,9 +127,14 @@ class Archive:
 
         A checkpoint builds on the files of earlier checkpoints, and a write silently makes a deleted folder again.
         """
-        for name in sorted({file.name for file in manifest.files} - set(self.folder.names("files"))):
-            if self.folder.size(name) is None:  # On NFS, a listing may lag behind another node's write.
-                raise self._vanished(name)
+        if name := self.first_missing(manifest.files):
+            raise self._vanished(name)
+
+    def first_missing(self, files: Iterable[RowFile | WholeFile]) -> str | None:
+        """Return the name of the first of these files that is not in the folder, if any."""
+        unlisted = {file.name for file in files} - set(self.folder.names("files"))
+        # On NFS, a listing may lag behind another node's write.
+        return next((name for name in sorted(unlisted) if self.folder.size(name) is None), None)
 
     def _vanished(self, what: str) -> StorageError:
         return StorageError(

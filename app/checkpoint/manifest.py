@@ -40,6 +40,17 @@ def missing_as_damage(name: str) -> Iterator[None]:
 
 
 @contextmanager
+def malformed_as_damage(name: str) -> Iterator[None]:
+    """Turn whatever goes wrong in parsing and checking the manifest of this name into a DamageError."""
+    try:
+        yield
+    except MalformedError as error:
+        raise DamageError(name, f"its {str(error).removeprefix('.')[:200]} is not valid") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise DamageError(name, "it is not a whole manifest") from None
+
+
+@contextmanager
 def explaining_damage(explain: Callable[[DamageError], str]) -> Iterator[None]:
     """Turn a DamageError in the block into a StorageError with the message that `explain` gives."""
     try:
@@ -73,6 +84,10 @@ class Layer:
 
     step: int
     files: list[RowFile]
+
+    @staticmethod
+    def from_stored(fields: dict[str, Any]) -> "Layer":
+        return Layer(fields["step"], [RowFile(**file) for file in fields["files"]])
 
     @property
     def records(self) -> int:
@@ -193,12 +208,8 @@ class Manifest:
 
         Raises DamageError, whatever is wrong with the content, and InputError for a later version.
         """
-        try:
+        with malformed_as_damage(name):
             body = _verified(json.loads(content), name, shown)
-        except MalformedError as error:
-            raise DamageError(name, f"its {str(error).removeprefix('.')[:200]} is not valid") from None
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            raise DamageError(name, "it is not a whole manifest") from None
         descent = body["descent"]
         return Manifest(
             **{
@@ -209,9 +220,7 @@ class Manifest:
                 "fitted": Fitted.from_stored(body.get("fitted", {})),
                 "descent": Ancestry(**descent | {"attempts": list(map(tuple, descent["attempts"]))}),
                 "counters": [CounterFile(**file) for file in body.get("counters", [])],
-                "layers": [
-                    Layer(layer["step"], [RowFile(**file) for file in layer["files"]]) for layer in body["layers"]
-                ],
+                "layers": list(map(Layer.from_stored, body["layers"])),
             }
         )
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from ..config.fitted import Fitted
 from ..errors import InputError
-from .manifest import CounterFile, DamageError, Layer, RowFile, WholeFile, digest_of
+from .manifest import CounterFile, DamageError, Layer, RowFile, WholeFile, digest_of, malformed_as_damage
 from .manifest_checks import check_tables_manifest
-from .stored_types import MalformedError, check_type, require
+from .stored_types import check_type, require
 
 NAME = "embank-tables.json"
 VERSION = 1
@@ -44,7 +44,7 @@ class TablesManifest:
     @staticmethod
     def decode(content: bytes, shown: str) -> "TablesManifest":
         """Read a manifest, or raise DamageError. `shown` is its location, for the user."""
-        try:
+        with malformed_as_damage(NAME):
             whole = json.loads(content)
             require(type(version := whole["version"]) is int and version >= 1, "version")
             if version > VERSION:
@@ -55,13 +55,9 @@ class TablesManifest:
                 raise DamageError(NAME, "its checksum does not match")
             check_type(TablesManifest, body, "")
             check_tables_manifest(body)
-        except MalformedError as error:
-            raise DamageError(NAME, f"its {str(error).removeprefix('.')[:200]} is not valid") from None
-        except (ValueError, KeyError, TypeError, RecursionError):
-            raise DamageError(NAME, "it is not a whole manifest") from None
         parts = {
             "fitted": Fitted.from_stored(body["fitted"]),
-            "layers": [Layer(layer["step"], [RowFile(**file) for file in layer["files"]]) for layer in body["layers"]],
+            "layers": list(map(Layer.from_stored, body["layers"])),
             "counters": [CounterFile(**file) for file in body["counters"]],
             "states": body["states"] and WholeFile(**body["states"]),
         }

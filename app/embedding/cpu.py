@@ -7,7 +7,7 @@ from torch import Tensor
 from ..kernels.copying import AHEAD, address_of, copy_rows, prefetch_bytes
 from ..kernels.jit import kernel, vector_kernel
 from ..kernels.lanes import LANES, LANES_BYTES, broadcast, load, multiply_add, store
-from ..kernels.parallel import parallel_for
+from ..kernels.parallel import parallel_for, part_of
 from ..system.memory import lazy_zeros
 from .optimizers import Coefficients, Update, moment_sizes
 from .reference import DeviceBags, TorchBackend, as_stored
@@ -131,7 +131,7 @@ def _update(
     its second moments.
     """
     dim, has_first = weights.shape[1], state.shape[1] > seconds
-    for i in range(len(slots) * part // parts, len(slots) * (part + 1) // parts):
+    for i in range(*part_of(len(slots), part, parts)):
         if i + AHEAD < len(slots):
             prefetch_bytes(address_of(weights) + rows[i + AHEAD] * weights.strides[0], weights.strides[0])
             prefetch_bytes(address_of(state) + slots[i + AHEAD] * state.strides[0], state.strides[0])

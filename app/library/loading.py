@@ -6,13 +6,13 @@ from typing import Any
 
 from ..checkpoint.archive import Archive
 from ..checkpoint.folder import Folder
-from ..checkpoint.manifest import DamageError
+from ..checkpoint.manifest import DamageError, explaining_damage
 from ..checkpoint.restore import SavedRows
 from ..checkpoint.resumable import with_implied_settings
 from ..checkpoint.tables_manifest import NAME, TablesManifest
 from ..checkpoint.warm_start import MUST_AGREE
 from ..config.fitted import Fitted
-from ..errors import InputError, StorageError
+from ..errors import InputError
 from .ids import IdDecoder
 from .saving import stored_settings
 from .states import Stateful, check_stateful, decode_states
@@ -39,17 +39,11 @@ def find_saved(folder: Folder, decoder: IdDecoder, strict: bool, objects: Mappin
         return f"Cannot use {folder.show(damage.name)}: {damage}. Restore it from a copy, or load another save."
 
     if folder.size(NAME) is not None:
-        try:
+        with explaining_damage(explain):
             own = TablesManifest.decode(folder.read(NAME), folder.show(NAME))
             content = Archive(folder).read_whole(own.states) if own.states and objects else None
-        except DamageError as damage:
-            raise StorageError(explain(damage)) from None
-        name, settings, fitted, saved = (
-            own.name,
-            with_implied_settings(own.settings),
-            own.fitted,
-            own.settings["tables"],
-        )
+        name, settings, fitted = own.name, with_implied_settings(own.settings), own.fitted
+        saved = settings["tables"]
         taken = {table: own.rows[table] for table in tables if table in saved}
         rows = SavedRows(folder, own.step, saved, taken, own.layers, own.counters, own.expired, explain)
     elif run := (archive := Archive(folder)).latest():

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from ..checkpoint.archive import Archive
 from ..checkpoint.folder import Folder
 from ..checkpoint.manifest import CounterFile, DamageError, Layer, RowFile
 from ..checkpoint.resumable import table_settings
@@ -79,7 +80,7 @@ class Save:
         with suppress(FileNotFoundError, DamageError):
             if self._is_first:
                 earlier = TablesManifest.decode(self._folder.read(NAME), self._folder.show(NAME))
-                if earlier.name in self._tables.own_saves and not self._missing(earlier):
+                if earlier.name in self._tables.own_saves and not Archive(self._folder).first_missing(earlier.files):
                     self._kept = layers_to_keep(earlier.layers, live_rows)
         return self._kept[-1].step if self._kept else UNTRAINED
 
@@ -101,7 +102,7 @@ class Save:
         """Write the last file, and check that the first rank sees those of the others."""
         if manifest.states:
             self._folder.write(manifest.states.name, self._states)
-        if missing := self._missing(manifest):
+        if missing := Archive(self._folder).first_missing(manifest.files):
             raise InputError(
                 f"{self._folder.show(missing)} was written, but rank 0 cannot see it. Give every rank the same folder, "
                 "on a shared file system or an object store."
@@ -113,8 +114,3 @@ class Save:
         for name in self._folder.names("files"):
             if name not in needed and re.fullmatch(_OWN_FILE, name):
                 self._folder.delete(name)
-
-    def _missing(self, manifest: TablesManifest) -> str | None:
-        unlisted = {file.name for file in manifest.files} - set(self._folder.names("files"))
-        # On NFS, a listing may lag behind another node's write.
-        return next((name for name in sorted(unlisted) if self._folder.size(name) is None), None)

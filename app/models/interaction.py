@@ -9,7 +9,7 @@ from torch import Tensor
 from ..kernels.copying import address_of, copy_bytes
 from ..kernels.jit import kernel
 from ..kernels.lanes import LANES, LANES_BYTES, broadcast, load, multiply_add, store
-from ..kernels.parallel import parallel_for
+from ..kernels.parallel import parallel_for, part_of
 from .layers import can_use_cpu_kernels
 
 F32, U64 = np.float32, np.uint64
@@ -90,7 +90,7 @@ def _forward(part: int, parts: int, vectors: np.ndarray, last: np.ndarray, dots:
     """Fill in `dots` for one part of the samples."""
     count, dim = vectors.shape[1] + last.shape[1], vectors.shape[2]
     x, turned, square = _padded(count, dim), _padded(dim, count)[:dim], _padded(count, count)
-    for sample in range(len(dots) * part // parts, len(dots) * (part + 1) // parts):
+    for sample in range(*part_of(len(dots), part, parts)):
         _move(x, vectors, last, sample, True)
         for i in range(count):
             for d in range(U64(dim)):
@@ -118,7 +118,7 @@ def _backward(
     """
     count, dim = vectors.shape[1] + last.shape[1], vectors.shape[2]
     x, square, gradients = _padded(count, dim)[:count], _padded(count, count), _padded(count, dim)
-    for sample in range(len(upstream) * part // parts, len(upstream) * (part + 1) // parts):
+    for sample in range(*part_of(len(upstream), part, parts)):
         _move(x, vectors, last, sample, True)
         at, given = U64(0), upstream[sample]
         for i in range(count):

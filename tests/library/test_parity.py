@@ -1,24 +1,12 @@
 """A user's loop gives the model of plain PyTorch, and that of the trainer."""
 
-import functools
-import json
-
 import pytest
 import torch
 
 from tests.support import ranks
 from tests.support.clicks import click_config
 from tests.support.own_loop import OwnLoop, demanding
-from tests.support.plain import PlainModel
-
-
-@functools.cache
-def _plain(text):
-    return PlainModel(json.loads(text)).train()
-
-
-def plain(tree):
-    return _plain(json.dumps(tree))
+from tests.support.plain import plain
 
 
 @pytest.mark.parametrize("prefetch", [False, True])

@@ -3,7 +3,6 @@
 import collections
 import functools
 import itertools
-import json
 import re
 
 import numpy as np
@@ -19,7 +18,7 @@ from app.tracking.events import Progress
 from tests.support.clicks import STEPS, click_config, write, write_clicks
 from tests.support.formulas import roc_auc_score
 from tests.support.optional import on_first_use
-from tests.support.plain import PlainModel, bag
+from tests.support.plain import bag, plain
 from tests.support.ranks import assert_same_bits, assert_same_model, total, train
 
 print_plan = on_first_use("app.planning.display", "print_plan")
@@ -30,15 +29,6 @@ SHARDINGS = ["table_wise", "row_wise", "table_row_wise"]
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     return write_clicks(tmp_path_factory.mktemp("clicks") / "train.parquet")
-
-
-@functools.cache
-def _plain(text):
-    return PlainModel(json.loads(text)).train()
-
-
-def plain(tree):
-    return _plain(json.dumps(tree))
 
 
 def for_all(tree, **settings):

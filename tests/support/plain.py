@@ -1,6 +1,8 @@
 """The model that Embank must produce, in plain PyTorch and Python. It shares no code with `app`."""
 
 import collections
+import functools
+import json
 
 import pyarrow.parquet as pq
 import torch
@@ -165,3 +167,13 @@ class PlainModel:
         samples = pq.read_table(path).to_pylist()
         logits = self.logits(samples, lambda name, row_id: self.rows.get((name, row_id), 0))
         return logits.numpy(), self.labels(samples)
+
+
+@functools.cache
+def _plain(text):
+    return PlainModel(json.loads(text)).train()
+
+
+def plain(tree):
+    """Returns the trained model of a config. Tests share it, so they must not change it."""
+    return _plain(json.dumps(tree))

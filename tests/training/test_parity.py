@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from app.tracking.events import Progress
 from app.tracking.series import Series
 from tests.support.clicks import STEPS, click_config, write_clicks
 from tests.support.formulas import log_loss, roc_auc_score
-from tests.support.plain import PlainModel
+from tests.support.plain import plain
 from tests.support.ranks import TOLERANCE, assert_same_bits, assert_same_model, total, train
 
 SHARDINGS = ["table_wise", "row_wise", "table_row_wise", "replicated"]
@@ -22,15 +21,6 @@ OPTIMIZERS = ["sgd", "rowwise_adagrad", "adagrad", "partial_rowwise_adam", "adam
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     return write_clicks(tmp_path_factory.mktemp("clicks") / "train.parquet")
-
-
-@functools.cache
-def _plain(text):
-    return PlainModel(json.loads(text)).train()
-
-
-def plain(tree):
-    return _plain(json.dumps(tree))
 
 
 def layouts():
